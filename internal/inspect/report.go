@@ -1,0 +1,52 @@
+package inspect
+
+import "net/netip"
+
+// A Process is what one running Weft process says about itself.
+type Process struct {
+	PID     int    `json:"pid"` // in the process's own PID namespace
+	Command string `json:"command"`
+	RDS     RDS    `json:"rds"`
+}
+
+// RDS describes the RDS sockets of one process.
+type RDS struct {
+	Sockets     []Socket          `json:"sockets"`
+	Connections []Connection      `json:"connections"`
+	Counters    map[string]uint64 `json:"counters"` // totals since the process started
+}
+
+// A Socket is one bound RDS port. Byte counts include a small overhead per datagram.
+type Socket struct {
+	Addr            netip.AddrPort `json:"addr"`
+	SendBuffer      int            `json:"send_buffer"`
+	ReceiveBuffer   int            `json:"receive_buffer"`
+	QueuedDatagrams int            `json:"queued_datagrams"` // received and unread
+	QueuedBytes     int            `json:"queued_bytes"`
+	Congested       bool           `json:"congested"`
+	Flows           []Flow         `json:"flows"`
+}
+
+// A Flow is a socket's traffic to one destination.
+type Flow struct {
+	Dst            netip.AddrPort `json:"dst"`
+	Transport      string         `json:"transport"` // "shm" or "tcp"
+	Open           bool           `json:"open"`      // false while the destination is being sought
+	Congested      bool           `json:"congested"`
+	Accepted       uint64         `json:"accepted"` // datagrams ever written
+	Unsent         uint64         `json:"unsent"`
+	Unacknowledged uint64         `json:"unacknowledged"` // sent, and kept for replay
+	QueuedBytes    int            `json:"queued_bytes"`
+}
+
+// A Connection is a node's TCP connection to one peer address, up or not.
+type Connection struct {
+	Local     netip.AddrPort `json:"local"`   // TCP endpoints; the ports are 0 while it is down
+	Remote    netip.AddrPort `json:"remote"`
+	State     string         `json:"state"`   // "up", "connecting" or "down"
+	Dialect   string         `json:"dialect"` // "weft" or "linux"; empty before the first greeting
+	Sent      uint64         `json:"sent"`    // datagrams, replays included
+	Received  uint64         `json:"received"`
+	Connects  uint64         `json:"connects"`
+	LastError string         `json:"last_error,omitempty"`
+}
