@@ -1,0 +1,118 @@
+//go:build interop
+
+package lab
+
+import (
+	"fmt"
+	"net/netip"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+// SetLink takes h's link up or down. IPv6 addresses do not survive that.
+func (h *Host) SetLink(t testing.TB, up bool) {
+	t.Helper()
+	state := "down"
+	if up {
+		state = "up"
+	}
+	h.Run(t, "ip", "link", "set", h.link, state)
+}
+
+// Throttle limits what h sends for the rest of the test. A sender then has data
+// in flight at every moment, which is when a fault is most telling.
+func (h *Host) Throttle(t testing.TB, megabitsPerSecond int) {
+	t.Helper()
+	burst := max(8<<10, megabitsPerSecond<<9) // about 4 ms of traffic
+	h.Run(t, "tc", "qdisc", "add", "dev", h.link, "root", "tbf",
+		"rate", fmt.Sprint(megabitsPerSecond, "mbit"), "burst", strconv.Itoa(burst), "limit", "16mb")
+	t.Cleanup(func() { h.Run(t, "tc", "qdisc", "del", "dev", h.link, "root") })
+}
+
+// Partition makes the hosts drop all TCP and UDP that arrives on their links
+// until heal is called. No sender sees an error. Heal fails the test if nothing
+// was dropped, because the partition then tested nothing.
+func Partition(t testing.TB, hosts ...*Host) (heal func()) {
+	t.Helper()
+	const table = `table inet partition {
+		chain input {
+			type filter hook input priority 0
+			iifname %q meta l4proto { tcp, udp } counter drop
+		}
+	}`
+	for _, h := range hosts {
+		h.Run(t, "nft", fmt.Sprintf(table, h.link))
+	}
+	return func() {
+		t.Helper()
+		var dropped int64
+		for _, h := range hosts {
+			dropped += sum(droppedPackets, h.Run(t, "nft", "list table inet partition"))
+			h.Run(t, "nft", "delete table inet partition")
+		}
+		if dropped == 0 {
+			t.Fatal("the partition dropped no packet")
+		}
+	}
+}
+
+// A TCPConn is one end of an established TCP connection, as ss reports it.
+type TCPConn struct {
+	Moved   int64 // bytes that have arrived, in both directions together
+	Unacked int64 // bytes written at this end and not yet acknowledged
+}
+
+// TCPConns lists h's ends of the connections between the client's address and
+// the server's port. h may be either of the two.
+func (h *Host) TCPConns(t testing.TB, client netip.Addr, server netip.AddrPort) []TCPConn {
+	t.Helper()
+	return h.ss(t, between(client, server))
+}
+
+// ResetTCP aborts the connections that [Host.TCPConns] would list, and returns
+// those that it hit. Their owner on h gets ECONNABORTED and the far end a RST.
+func (h *Host) ResetTCP(t testing.TB, client netip.Addr, server netip.AddrPort) []TCPConn {
+	t.Helper()
+	// With --kill, ss prints only what it destroyed: nothing at all on a kernel
+	// without CONFIG_INET_DIAG_DESTROY.
+	return h.ss(t, "--kill", between(client, server))
+}
+
+func between(client netip.Addr, server netip.AddrPort) string {
+	anyPort := client.String()
+	if client.Is6() {
+		anyPort = "[" + anyPort + "]"
+	}
+	return fmt.Sprintf("( src %s dst %s ) or ( src %[2]s dst %[1]s )", anyPort, server)
+}
+
+var (
+	droppedPackets = regexp.MustCompile(`counter packets (\d+)`)
+	movedBytes     = regexp.MustCompile(`bytes_(?:acked|received):(\d+)`)
+)
+
+func (h *Host) ss(t testing.TB, args ...string) []TCPConn {
+	t.Helper()
+	var conns []TCPConn
+	out := h.Run(t, append([]string{"ss", "-HOtni", "state", "established"}, args...)...)
+	for line := range strings.Lines(out) {
+		c := TCPConn{Moved: sum(movedBytes, line)}
+		var unread int64
+		if _, err := fmt.Sscan(line, &unread, &c.Unacked); err != nil {
+			t.Fatalf("ss printed %q: %v", line, err)
+		}
+		conns = append(conns, c)
+	}
+	return conns
+}
+
+// sum adds up the numbers that re captures in s.
+func sum(re *regexp.Regexp, s string) (total int64) {
+	for _, match := range re.FindAllStringSubmatch(s, -1) {
+		n, _ := strconv.ParseInt(match[1], 10, 64) // re admits only digits
+		total += n
+	}
+	return total
+}
