@@ -41,7 +41,7 @@ type Flow struct {
 
 // A Connection is a node's TCP connection to one peer address, up or not.
 type Connection struct {
-	Local     netip.AddrPort `json:"local"`   // TCP endpoints; the ports are 0 while it is down
+	Local     netip.AddrPort `json:"local"` // TCP endpoints; the ports are 0 while it is down
 	Remote    netip.AddrPort `json:"remote"`
 	State     string         `json:"state"`   // "up", "connecting" or "down"
 	Dialect   string         `json:"dialect"` // "weft" or "linux"; empty before the first greeting

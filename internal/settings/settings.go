@@ -1,0 +1,36 @@
+// Package settings reads the environment variables that all of Weft obeys.
+package settings
+
+import (
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+)
+
+func lookup(name string) string { return strings.ToLower(strings.TrimSpace(os.Getenv(name))) }
+
+// SharedMemory reports whether WEFT_SHM allows shared memory, as it does when unset.
+func SharedMemory() (bool, error) {
+	switch value := lookup("WEFT_SHM"); value {
+	case "", "on", "1", "true", "yes":
+		return true, nil
+	case "off", "0", "false", "no":
+		return false, nil
+	default:
+		return false, fmt.Errorf("WEFT_SHM is %q; set it to on or off", value)
+	}
+}
+
+// Logger returns the logger that WEFT_LOG asks for, which is silent when it is unset.
+func Logger() (*slog.Logger, error) {
+	value := lookup("WEFT_LOG")
+	if value == "" || value == "off" {
+		return slog.New(slog.DiscardHandler), nil
+	}
+	var level slog.Level
+	if level.UnmarshalText([]byte(value)) != nil {
+		return nil, fmt.Errorf("WEFT_LOG is %q; set it to debug, info, warn, error or off", value)
+	}
+	return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})), nil
+}
