@@ -1,0 +1,181 @@
+package rds
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/netip"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/sock"
+	"github.com/weft-rdma/weft/rds/internal/inbox"
+	"github.com/weft-rdma/weft/rds/internal/local"
+	"github.com/weft-rdma/weft/rds/internal/node"
+)
+
+// A Conn is an RDS socket. It is safe for concurrent use.
+type Conn struct {
+	addr   Addr
+	config Config
+	node   *node.Node
+
+	closing      context.Context // ends when Close is called
+	startClosing context.CancelFunc
+
+	readGate gate
+	inbox    *inbox.Inbox
+	rings    *local.Receiver // guarded by the inbox's lock
+	waiting  waitingReader
+	sources  sourceCache
+
+	writeGate    gate
+	flows        flowTable
+	openMu       sync.Mutex // held to open a flow; taken before any flow's lock
+	localSenders sync.WaitGroup
+}
+
+var _ net.PacketConn = (*Conn)(nil)
+
+// A Message is one datagram of a batch.
+type Message struct {
+	Buf  []byte         // the datagram to write, or the room to read one into
+	N    int            // set to the number of bytes written or read
+	Addr netip.AddrPort // the destination to write to, or set to the source
+}
+
+func newConn(cfg Config, addr netip.AddrPort, rings *local.Receiver) *Conn {
+	c := &Conn{addr: Addr{addr}, config: cfg, rings: rings, node: node.Acquire(addr.Addr(), cfg.Logger)}
+	c.inbox = inbox.New(cfg.ReceiveBuffer, func() {
+		rings.CongestionChanged()
+		c.node.PortChanged(addr.Port())
+	})
+	c.readGate.wake, c.writeGate.wake = c.inbox.Interrupt, c.wakeWriters
+	c.closing, c.startClosing = context.WithCancel(context.Background())
+	c.flows.init()
+	rings.Start(c.inbox, cfg.Logger.With("socket", addr))
+	c.node.Bind(addr.Port(), c.inbox)
+	process.add(c, cfg.Logger)
+	return c
+}
+
+// LocalAddr returns the socket's [Addr].
+func (c *Conn) LocalAddr() net.Addr { return c.addr }
+
+// LocalAddrPort returns the socket's address.
+func (c *Conn) LocalAddrPort() netip.AddrPort { return c.addr.AddrPort }
+
+// SetDeadline sets the deadline of both reads and writes.
+func (c *Conn) SetDeadline(t time.Time) error {
+	if err := c.SetReadDeadline(t); err != nil {
+		return err
+	}
+	return c.SetWriteDeadline(t)
+}
+
+// SetReadDeadline makes reads fail from t on, including those that are waiting.
+func (c *Conn) SetReadDeadline(t time.Time) error {
+	return c.opError("set", netip.AddrPort{}, c.readGate.setDeadline(t))
+}
+
+// SetWriteDeadline makes writes fail from t on, including those that are
+// waiting. A write that fails has sent nothing, and earlier ones are unaffected.
+func (c *Conn) SetWriteDeadline(t time.Time) error {
+	return c.opError("set", netip.AddrPort{}, c.writeGate.setDeadline(t))
+}
+
+// Close stops receiving, ends the calls that are waiting, and then waits as
+// [Conn.Flush] does and returns the same errors. That takes as long as the
+// slowest reader does; [Conn.Shutdown] sets a limit.
+func (c *Conn) Close() error { return c.Shutdown(context.Background()) }
+
+// Shutdown is [Conn.Close], except that it stops waiting when ctx ends. What is
+// undelivered then is returned as a [DeliveryError] for each destination.
+func (c *Conn) Shutdown(ctx context.Context) error {
+	c.openMu.Lock()
+	first := c.writeGate.close()
+	c.openMu.Unlock()
+	if !first {
+		return c.opError("close", netip.AddrPort{}, net.ErrClosed)
+	}
+	c.startClosing()
+	c.stopReceiving()
+
+	failed, _ := c.awaitDelivery(ctx)
+	for _, f := range c.flows.all() {
+		f.Mu.Lock()
+		f.Transport.Abandon(context.Cause(ctx))
+		f.Mu.Unlock()
+	}
+	err := errors.Join(c.flows.takeReports(failed)...)
+
+	c.localSenders.Wait()
+	process.remove(c)
+	receivedByClosedSockets.Add(c.inbox.Reads)
+	c.node.Release()
+	c.rings.Close()
+	return c.opError("close", netip.AddrPort{}, err)
+}
+
+// stopReceiving comes before waiting for delivery, or two sockets that close
+// while they congest each other would wait for ever.
+func (c *Conn) stopReceiving() {
+	c.readGate.close()
+	c.inbox.Mu.Lock()
+	c.rings.Disconnect()
+	c.inbox.Close()
+	c.inbox.Mu.Unlock()
+	c.node.Unbind(c.addr.Port())
+}
+
+// Ping returns how long the node of addr, Weft's or Linux's, took to answer. It
+// keeps trying until ctx ends or [Config.Timeout] has passed. The first ping to
+// another host includes the time to connect.
+func (c *Conn) Ping(ctx context.Context, addr netip.Addr) (time.Duration, error) {
+	addr = addr.Unmap()
+	rtt, err := c.ping(ctx, addr)
+	return rtt, c.opError("ping", netip.AddrPortFrom(addr, 0), err)
+}
+
+func (c *Conn) ping(ctx context.Context, addr netip.Addr) (time.Duration, error) {
+	if c.writeGate.isClosed() {
+		return 0, net.ErrClosed
+	}
+	sharedMemory, err := c.route(addr)
+	if err != nil {
+		return 0, err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(c.closing, func() { cancel(net.ErrClosed) })()
+	start := time.Now()
+	if sharedMemory {
+		err = local.Ping(ctx, addr, c.config.Timeout)
+	} else {
+		err = c.node.Ping(ctx, addr, c.config.Timeout)
+	}
+	if err != nil {
+		return 0, err
+	}
+	return time.Since(start), nil
+}
+
+// route reports whether ip is reached through shared memory rather than TCP.
+func (c *Conn) route(ip netip.Addr) (sharedMemory bool, err error) {
+	own := c.addr.Addr()
+	if ip == own {
+		return true, nil
+	}
+	if err := checkUnicast(ip); err != nil {
+		return false, err
+	}
+	if ip.Is4() != own.Is4() {
+		return false, explain(syscall.EAFNOSUPPORT, "a socket bound to %v cannot reach %v; bind to an address of that IP version", own, ip)
+	}
+	isLocal, err := sock.IsLocal(ip)
+	if err == nil && !isLocal && own.IsLoopback() {
+		err = explain(syscall.ENETUNREACH, "a socket bound to %v cannot reach other hosts; bind to an address that %v can reach", own, ip)
+	}
+	return isLocal && !c.config.DisableSharedMemory, err
+}

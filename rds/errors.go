@@ -1,0 +1,79 @@
+package rds
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"syscall"
+
+	"github.com/weft-rdma/weft/rds/internal/flow"
+	"github.com/weft-rdma/weft/rds/internal/node"
+)
+
+var (
+	// ErrTruncated means that a datagram was longer than the read buffer. The
+	// read returns its start and its source, and the rest is lost.
+	ErrTruncated = errors.New("datagram truncated")
+
+	// ErrNodeTaken means that a socket needs TCP, and another process owns its
+	// IP address's TCP port. The socket still reaches those of its own host.
+	ErrNodeTaken = node.ErrTaken
+)
+
+// A DeliveryError accounts for the datagrams to one destination that were
+// accepted and will not be acknowledged. They are the last ones accepted: first
+// those in doubt, then those not delivered. All earlier ones arrived.
+//
+// It is returned once, by whichever comes first of a write to Dst (which then
+// sends nothing), [Conn.Flush] and [Conn.Close]. Later writes start afresh.
+type DeliveryError struct {
+	Dst          netip.AddrPort
+	NotDelivered int   // did not arrive, and never will
+	InDoubt      int   // were sent, and any number of the first of them may have arrived
+	Err          error // the cause
+}
+
+func (e *DeliveryError) Error() string {
+	to := "further destinations"
+	if e.Dst.IsValid() {
+		to = e.Dst.String()
+	}
+	return fmt.Sprintf("datagrams to %s: %d not delivered, %d in doubt: %v", to, e.NotDelivered, e.InDoubt, e.Err)
+}
+
+// Unwrap returns the cause.
+func (e *DeliveryError) Unwrap() error { return e.Err }
+
+func deliveryError(r *flow.Report) error {
+	return &DeliveryError{r.Dst, r.NotDelivered, r.InDoubt, r.Cause}
+}
+
+// explained is an error that matches an errno and says more than the errno would.
+type explained struct {
+	errno syscall.Errno
+	text  string
+}
+
+func (e *explained) Error() string { return e.text }
+func (e *explained) Unwrap() error { return e.errno }
+
+func explain(errno syscall.Errno, format string, args ...any) error {
+	return &explained{errno, fmt.Sprintf(format, args...)}
+}
+
+func invalid(format string, args ...any) error { return explain(syscall.EINVAL, format, args...) }
+
+// opError wraps err, unless it is nil, as package net would. peer may be zero.
+func (c *Conn) opError(op string, peer netip.AddrPort, err error) error {
+	if err == nil {
+		return nil
+	}
+	e := &net.OpError{Op: op, Net: network, Source: c.addr, Err: err}
+	if peer.IsValid() {
+		e.Addr = Addr{peer}
+	} else {
+		e.Source, e.Addr = nil, c.addr
+	}
+	return e
+}

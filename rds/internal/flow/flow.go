@@ -1,0 +1,164 @@
+// Package flow holds the sender's side of RDS's promise, whatever carries it.
+//
+// A flow is the datagrams from one socket to one destination. Each is counted
+// as accepted, then sent, then acknowledged. When a flow ends with any that are
+// not acknowledged, they all fail together and its owner gets a [Report].
+package flow
+
+import (
+	"errors"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/inspect"
+	"github.com/weft-rdma/weft/internal/records"
+)
+
+// Why flows fail.
+var (
+	ErrUnbound    = errors.New("no socket is bound to that port")
+	ErrPeerClosed = errors.New("the receiving socket closed")
+	ErrPeerGone   = errors.New("the receiving socket is gone")
+)
+
+var (
+	failedFlows  = inspect.RDSCounters.New("send_flows_failed")
+	notDelivered = inspect.RDSCounters.New("send_not_delivered")
+	inDoubt      = inspect.RDSCounters.New("send_in_doubt")
+)
+
+// A Verdict is the outcome of offering a datagram to a flow.
+type Verdict uint8
+
+// Any verdict but Accepted means that the datagram was not taken.
+const (
+	Accepted  Verdict = iota
+	Congested         // the receiving port is
+	Full              // the flow's send space is
+	Ended
+)
+
+// A Report accounts for the datagrams that a failed flow held.
+type Report struct {
+	Dst                   netip.AddrPort
+	NotDelivered, InDoubt int
+	Cause                 error
+}
+
+// An Owner is the socket that a flow belongs to. It is called with the flow's lock held.
+type Owner interface {
+	// FlowEnded is called once. The report is nil if nothing was outstanding.
+	FlowEnded(f *Flow, r *Report)
+	// PortCleared says that a port that refused a datagram is worth trying again.
+	PortCleared(port uint16)
+}
+
+// A Transport carries one flow. It is called with the flow's lock held, and may
+// release it for a while.
+type Transport interface {
+	// Put takes a copy of p if it can. With more set, it may hold it until Push.
+	Put(p []byte, more bool) Verdict
+	Push()
+	// Solicit asks the receiver for room, or else to acknowledge all, and polls
+	// briefly. If it reports no news, that will come through [Flow.Changed].
+	Solicit(all bool) bool
+	// Park is [Flow.Wait], with whatever the transport needs to bring news meanwhile.
+	Park()
+	// Abandon ends the flow at once, unless it has ended.
+	Abandon(cause error)
+	// Name is "shm" or "tcp".
+	Name() string
+}
+
+// Params are what a flow takes from its socket.
+type Params struct {
+	Src, Dst   netip.AddrPort
+	SendBuffer int
+	Timeout    time.Duration
+	Owner      Owner
+}
+
+// A Flow is embedded by each transport's sender. Mu guards all but Params.
+type Flow struct {
+	Params
+	Mu        *sync.Mutex
+	Transport Transport
+
+	Queue                 records.Queue // datagrams that only this process holds, or may have to send again
+	Accepted, Sent, Acked uint64        // Sent counts those that may have left
+	Open                  bool          // the receiving socket is known to be within reach
+	Congested             bool
+
+	ended   bool
+	refused bool // the owner awaits PortCleared
+	report  *Report
+	changed sync.Cond
+}
+
+// Init prepares a flow that is guarded by mu.
+func (f *Flow) Init(p Params, mu *sync.Mutex, t Transport) {
+	f.Params, f.Mu, f.Transport, f.changed.L = p, mu, t, mu
+}
+
+// Admit says whether the flow can take another datagram. As in Linux, the last
+// one admitted may overshoot the limit, so any size works with any buffer.
+func (f *Flow) Admit() Verdict {
+	switch {
+	case f.ended:
+		return Ended
+	case f.Congested:
+		return Congested
+	case f.Queue.Len().Bytes >= f.SendBuffer:
+		return Full
+	}
+	return Accepted
+}
+
+// Outstanding reports whether any datagram awaits its acknowledgement.
+func (f *Flow) Outstanding() bool { return f.Acked < f.Accepted }
+
+// HasEnded reports whether [Flow.End] was called.
+func (f *Flow) HasEnded() bool { return f.ended }
+
+// Report returns the account of a flow that has failed, or nil.
+func (f *Flow) Report() *Report { return f.report }
+
+// WatchCongestion asks for one call of PortCleared.
+func (f *Flow) WatchCongestion() { f.refused = true }
+
+// Wait parks until [Flow.Changed].
+func (f *Flow) Wait() { f.changed.Wait() }
+
+// Changed wakes those who wait for space, acknowledgements or the end.
+func (f *Flow) Changed() {
+	if f.refused && (!f.Congested || f.ended) {
+		f.refused = false
+		f.Owner.PortCleared(f.Dst.Port())
+	}
+	f.changed.Broadcast()
+}
+
+// End drops what is queued and tells the owner. A transport that knows that
+// nothing after Acked arrived lowers Sent first.
+func (f *Flow) End(cause error) {
+	if f.Outstanding() {
+		f.report = &Report{f.Dst, int(f.Accepted - f.Sent), int(f.Sent - f.Acked), cause}
+		failedFlows.Add(1)
+		notDelivered.Add(uint64(f.report.NotDelivered))
+		inDoubt.Add(uint64(f.report.InDoubt))
+	}
+	f.ended, f.Open = true, false
+	f.Queue.Clear()
+	f.Owner.FlowEnded(f, f.report)
+	f.Changed()
+}
+
+// Describe is the flow as rds-info shows it.
+func (f *Flow) Describe() inspect.Flow {
+	return inspect.Flow{
+		Dst: f.Dst, Transport: f.Transport.Name(), Open: f.Open, Congested: f.Congested,
+		Accepted: f.Accepted, Unsent: f.Accepted - f.Sent, Unacknowledged: f.Sent - f.Acked,
+		QueuedBytes: f.Queue.Len().Bytes,
+	}
+}

@@ -1,0 +1,190 @@
+package local
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/inspect"
+	"github.com/weft-rdma/weft/internal/ring"
+	"github.com/weft-rdma/weft/internal/shm"
+	"github.com/weft-rdma/weft/internal/spin"
+	wire "github.com/weft-rdma/weft/internal/wire/rds"
+	"github.com/weft-rdma/weft/rds/internal/inbox"
+)
+
+const (
+	// A reader that is at work gets this long to make room in a full ring.
+	// Spilling at once would put two more copies on every fast stream.
+	spillGrace = time.Millisecond
+
+	// A reader waits for the pieces of one datagram for no longer than this in all.
+	maxPieceWait = time.Millisecond
+)
+
+var corruptRings = inspect.RDSCounters.New("recv_ring_corrupt")
+
+// A link is the receiving end of one local flow.
+type link struct {
+	receiver *Receiver
+	from     netip.AddrPort
+	conn     *net.UnixConn
+	bell     *shm.Doorbell
+	mem      []byte // nil once removed
+	ring     ring.Reader
+
+	isActive bool
+	misses   int  // polls in a row that found nothing
+	orphaned bool // the sender has gone, and the link goes when its ring is empty
+
+	// A datagram whose sender paused between two pieces.
+	partial inbox.Assembly
+	filled  int
+
+	waiter     spin.Waiter
+	readsAtAsk uint64
+	grace      *time.Timer
+}
+
+// serve answers the doorbell until the sender has gone.
+func (l *link) serve() {
+	r := l.receiver
+	for alive := true; alive; {
+		alive = l.bell.Wait()
+		r.inbox.Mu.Lock()
+		if l.mem != nil {
+			l.orphaned = !alive
+			r.activate(l)
+			l.attend(false)
+		}
+		r.inbox.Mu.Unlock()
+	}
+}
+
+// attend sees to the sender's request. A congested port answers when it clears.
+func (l *link) attend(graceOver bool) {
+	in := l.receiver.inbox
+	request := l.ring.Request()
+	if !l.orphaned && (request == ring.NoRequest || in.Congested()) {
+		return
+	}
+	readerAtWork := in.Reads != l.readsAtAsk
+	l.readsAtAsk = in.Reads
+	if request == ring.WantSpace && readerAtWork && !graceOver && !l.orphaned {
+		l.startGrace()
+		return
+	}
+	// The request is withdrawn first, so that a newer one is not lost with it.
+	answer := l.ring.Answer()
+	if l.spill(0); answer {
+		l.bell.Ring()
+	}
+}
+
+func (l *link) startGrace() {
+	if l.grace == nil {
+		l.grace = time.AfterFunc(spillGrace, l.endGrace)
+	} else {
+		l.grace.Reset(spillGrace)
+	}
+}
+
+func (l *link) endGrace() {
+	l.receiver.inbox.Mu.Lock()
+	defer l.receiver.inbox.Mu.Unlock()
+	if l.mem != nil {
+		l.attend(true)
+	}
+}
+
+// spill moves at most a ring's worth of datagrams to the inbox, while that
+// exceeds its limit by no more than tolerance.
+func (l *link) spill(tolerance int) {
+	in := l.receiver.inbox
+	for end := l.ring.Position() + ring.MaxSize; l.mem != nil && in.Excess() <= tolerance && l.ring.Position() <= end; {
+		remaining, ok := l.ring.Peek()
+		if !ok {
+			if l.orphaned {
+				l.receiver.remove(l)
+			}
+			return
+		}
+		l.assemble(remaining)
+	}
+}
+
+// assemble adds the next piece to the partial datagram, and places that once it is whole.
+func (l *link) assemble(remaining int) {
+	if !l.partial.Exists() && remaining <= wire.MaxPayload {
+		l.partial, l.filled = inbox.NewAssembly(remaining), 0
+	}
+	if !l.partial.Exists() || remaining != len(l.partial.Payload())-l.filled {
+		l.corrupt(remaining)
+		return
+	}
+	n := l.take(l.partial.Payload()[l.filled:], remaining)
+	if l.filled += n; n == remaining {
+		l.receiver.inbox.Adopt(l.from, &l.partial)
+	}
+}
+
+func (l *link) take(dst []byte, remaining int) int {
+	n, wake := l.ring.Take(dst, remaining)
+	if wake {
+		l.bell.Ring()
+	}
+	return n
+}
+
+func (l *link) corrupt(remaining int) {
+	corruptRings.Add(1)
+	l.receiver.log.Warn("dropping a local sender", "from", l.from,
+		"cause", fmt.Errorf("%w: a record claims %d bytes", ring.ErrCorrupt, remaining))
+	l.receiver.remove(l)
+}
+
+// read handles the record that Peek announced, and reports whether m now holds
+// a datagram. If not, the inbox may.
+func (l *link) read(m *inbox.Message, size int) bool {
+	if l.partial.Exists() || size > min(len(m.Buf), wire.MaxPayload) {
+		l.assemble(size)
+		return false
+	}
+	if n := l.take(m.Buf, size); n < size && !l.readPieces(m.Buf[:size], n) {
+		return false
+	}
+	m.N, m.Addr = size, l.from
+	return true
+}
+
+// readPieces fills buf from byte filled on, as the sender writes. If the sender
+// pauses, the part so far moves out of the reader's buffer and its way.
+func (l *link) readPieces(buf []byte, filled int) bool {
+	var giveUpAt time.Duration
+	for filled < len(buf) {
+		remaining, ok := l.ring.Peek()
+		switch {
+		case ok && remaining != len(buf)-filled:
+			l.corrupt(remaining)
+			return false
+		case ok:
+			filled += l.take(buf[filled:], remaining)
+			continue
+		case giveUpAt == 0:
+			giveUpAt = clock.Now() + maxPieceWait
+		}
+		if clock.Now() > giveUpAt || !l.waiter.Wait(l.ready) {
+			l.partial, l.filled = inbox.NewAssembly(len(buf)), filled
+			copy(l.partial.Payload(), buf[:filled])
+			return false
+		}
+	}
+	return true
+}
+
+func (l *link) ready() bool {
+	_, ok := l.ring.Peek()
+	return ok
+}

@@ -1,0 +1,168 @@
+package local
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/bits"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/ring"
+	"github.com/weft-rdma/weft/internal/shm"
+	"github.com/weft-rdma/weft/internal/sock"
+	"github.com/weft-rdma/weft/rds/internal/inbox"
+)
+
+// MaxSenders bounds the local sockets that send to one port at once.
+const MaxSenders = 1 << 14
+
+var (
+	errClosing        = errors.New("the socket is closing")
+	errTooManySenders = fmt.Errorf("the port already has %d senders on this host", MaxSenders)
+)
+
+// A Receiver is a bound port, and the rings that lead to it. Its inbox's lock
+// guards it, and methods need that lock unless they say otherwise.
+type Receiver struct {
+	listener *net.UnixListener
+	inbox    *inbox.Inbox
+	log      *slog.Logger
+	running  sync.WaitGroup
+
+	conns map[*net.UnixConn]struct{}
+	links map[netip.AddrPort]*link
+
+	// Readers poll only the active links, and the others ring when they have data.
+	active []*link
+	turn   int // index of the one being read
+	burst  int // how much has been read from it in a row
+	skips  int
+}
+
+// Bind claims addr among the processes of this host. It fails with EADDRINUSE
+// if that is taken. Senders wait until Start.
+func Bind(addr netip.AddrPort) (*Receiver, error) {
+	l, err := shm.Listen(name(addr))
+	if err != nil {
+		return nil, err
+	}
+	return &Receiver{listener: l, conns: map[*net.UnixConn]struct{}{}, links: map[netip.AddrPort]*link{}}, nil
+}
+
+// Start lets senders in. It needs no lock.
+func (r *Receiver) Start(in *inbox.Inbox, log *slog.Logger) {
+	r.inbox, r.log = in, log
+	r.running.Go(func() { shm.Serve(r.listener.AcceptUnix, r.accepted) })
+}
+
+// Disconnect ends all flows into a closed inbox. The port stays claimed.
+func (r *Receiver) Disconnect() {
+	for _, l := range r.links {
+		l.ring.SetFlags(flagClosed)
+		r.remove(l)
+	}
+}
+
+// Close gives up the port after Disconnect, and waits for the goroutines. It needs no lock.
+func (r *Receiver) Close() {
+	r.listener.Close()
+	r.inbox.Mu.Lock()
+	for c := range r.conns {
+		_ = c.CloseRead() // its goroutine closes it
+	}
+	r.conns = nil
+	r.inbox.Mu.Unlock()
+	r.running.Wait()
+}
+
+func (r *Receiver) accepted(c *net.UnixConn) {
+	r.inbox.Mu.Lock()
+	defer r.inbox.Mu.Unlock()
+	if r.conns == nil || len(r.conns) >= 2*MaxSenders { // counting those that have yet to say hello
+		c.Close()
+		return
+	}
+	r.conns[c] = struct{}{}
+	r.running.Go(func() {
+		r.serve(c)
+		c.Close()
+		r.inbox.Mu.Lock()
+		defer r.inbox.Mu.Unlock()
+		delete(r.conns, c)
+	})
+}
+
+func (r *Receiver) serve(c *net.UnixConn) {
+	hello := make([]byte, 128)
+	_ = c.SetReadDeadline(time.Now().Add(helloTimeout))
+	n, err := c.Read(hello)
+	if err != nil {
+		return // a process that only wanted to know who holds the port
+	}
+	_ = c.SetReadDeadline(time.Time{})
+	from, err := parseHello(hello[:n])
+	if err == nil {
+		err = authenticate(c, from)
+	}
+	var l *link
+	if err == nil {
+		l, err = r.admit(c, from)
+	}
+	if err != nil {
+		r.log.Debug("local sender refused", "from", from, "cause", err)
+		shm.Refuse(c, err)
+		return
+	}
+	l.serve()
+}
+
+// authenticate checks that the process behind c is the one that has from bound.
+func authenticate(c *net.UnixConn, from netip.AddrPort) error {
+	if isLocal, err := sock.IsLocal(from.Addr()); !isLocal {
+		return errors.Join(fmt.Errorf("%v is not an address of this host", from.Addr()), err)
+	}
+	caller, err := shm.Peer(c)
+	if err != nil {
+		return err
+	}
+	if owner, err := holder(from); err != nil || owner.Uid != caller.Uid || owner.Pid != caller.Pid {
+		return errors.Join(fmt.Errorf("the sender does not hold %v", from), err)
+	}
+	return nil
+}
+
+func (r *Receiver) admit(c *net.UnixConn, from netip.AddrPort) (*link, error) {
+	// Held throughout, so that the sender sees the right flags from its first datagram.
+	r.inbox.Mu.Lock()
+	defer r.inbox.Mu.Unlock()
+	earlier := r.links[from]
+	switch {
+	case r.inbox.Closed():
+		return nil, errClosing
+	case earlier == nil && len(r.links) >= MaxSenders:
+		return nil, errTooManySenders
+	}
+	size := min(max(1<<bits.Len(uint(r.inbox.Limit()-1)), ring.MinSize), ring.MaxSize)
+	segment, err := shm.NewSegment(ring.ControlSize + size)
+	if err != nil {
+		return nil, err
+	}
+	l := &link{receiver: r, from: from, conn: c, bell: shm.NewDoorbell(c), mem: segment.Mem}
+	l.ring, _ = ring.NewReader(l.mem) // the size is valid
+	l.ring.SetFlags(r.flags())
+	l.ring.Sleep()
+	if err := segment.Offer(c); err != nil {
+		return nil, err
+	}
+	if earlier != nil {
+		// Its sender has given up on what is left, which must not arrive after newer datagrams.
+		earlier.spill(inbox.Overshoot)
+		r.remove(earlier)
+		l.ring.SetFlags(r.flags())
+	}
+	r.links[from] = l
+	return l, nil
+}

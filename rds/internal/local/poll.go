@@ -1,0 +1,160 @@
+package local
+
+import (
+	"slices"
+
+	"github.com/weft-rdma/weft/internal/shm"
+	"github.com/weft-rdma/weft/rds/internal/inbox"
+)
+
+const (
+	// A sender's turn ends after so many bytes, with each datagram counting turnCost more.
+	turnBytes = 64 << 10
+	turnCost  = 256
+
+	// Polling an idle ring this often costs about as much as its doorbell would.
+	maxMisses = 2048
+
+	maxSkips = 64
+)
+
+// Busy reports whether any ring is worth polling.
+func (r *Receiver) Busy() bool { return len(r.active) > 0 }
+
+// Read looks once at each active ring, and reports whether m holds a datagram.
+// If not, one may have gone to the inbox, which must be empty beforehand.
+func (r *Receiver) Read(m *inbox.Message) bool {
+	for untried := len(r.active); untried > 0 && len(r.active) > 0; {
+		if r.burst >= turnBytes || r.turn >= len(r.active) {
+			r.nextTurn()
+		}
+		l := r.active[r.turn]
+		size, ok := l.ring.Peek()
+		if !ok {
+			untried--
+			r.missed(l)
+			continue
+		}
+		l.misses = 0
+		r.burst += size + turnCost
+		if l.read(m, size) {
+			return true
+		}
+		if !r.inbox.Empty() {
+			break
+		}
+	}
+	return false
+}
+
+func (r *Receiver) nextTurn() {
+	if r.burst, r.turn = 0, r.turn+1; r.turn >= len(r.active) {
+		r.turn = 0
+	}
+}
+
+func (r *Receiver) missed(l *link) {
+	l.misses++
+	if l.orphaned || l.misses > maxMisses && len(r.active) > 1 {
+		r.rest(l)
+	} else {
+		r.nextTurn()
+	}
+}
+
+// Sleep has every sender ring when it next writes. It reports false if one has already written.
+func (r *Receiver) Sleep() bool {
+	for len(r.active) > 0 {
+		if !r.rest(r.active[len(r.active)-1]) {
+			return false
+		}
+	}
+	return true
+}
+
+// rest stops polling l, unless it has data.
+func (r *Receiver) rest(l *link) bool {
+	switch {
+	case !l.ring.Sleep():
+		return false
+	case l.orphaned:
+		r.remove(l)
+	default:
+		r.deactivate(l)
+	}
+	return true
+}
+
+// Skipped notes that a reader took a datagram from the inbox without looking at
+// the rings. Busy senders could keep it so for ever, so now and then each ring
+// gets a record into the inbox.
+func (r *Receiver) Skipped() {
+	if r.skips++; r.skips < maxSkips+2*len(r.active) {
+		return
+	}
+	r.skips = 0
+	for i := len(r.active) - 1; i >= 0 && r.inbox.Excess() <= inbox.Overshoot; i-- {
+		l := r.active[i]
+		if remaining, ok := l.ring.Peek(); ok {
+			l.assemble(remaining)
+		} else {
+			r.rest(l)
+		}
+	}
+}
+
+// CongestionChanged tells the senders.
+func (r *Receiver) CongestionChanged() {
+	flags := r.flags()
+	for _, l := range r.links {
+		l.ring.SetFlags(flags)
+		if flags == 0 && l.ring.Answer() {
+			l.bell.Ring()
+		}
+	}
+}
+
+func (r *Receiver) flags() uint32 {
+	if r.inbox.Congested() {
+		return flagCongested
+	}
+	return 0
+}
+
+func (r *Receiver) activate(l *link) {
+	if !l.isActive {
+		l.isActive, l.misses = true, 0
+		r.active = append(r.active, l)
+	}
+	r.inbox.WakeReader()
+}
+
+func (r *Receiver) deactivate(l *link) {
+	if !l.isActive {
+		return
+	}
+	last := len(r.active) - 1
+	i := last
+	if r.turn < last && r.active[r.turn] == l {
+		i = r.turn
+	} else if r.active[last] != l {
+		i = slices.Index(r.active, l)
+	}
+	r.active[i], r.active[last] = r.active[last], nil
+	r.active, l.isActive = r.active[:last], false
+}
+
+func (r *Receiver) remove(l *link) {
+	if l.mem == nil {
+		return
+	}
+	r.deactivate(l)
+	delete(r.links, l.from)
+	if l.grace != nil {
+		l.grace.Stop()
+	}
+	l.partial.Discard()
+	shm.Unmap(l.mem)
+	l.mem = nil
+	_ = l.conn.CloseRead() // ends its goroutine, which closes the connection
+}

@@ -1,0 +1,321 @@
+package local
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"net"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/records"
+	"github.com/weft-rdma/weft/internal/ring"
+	"github.com/weft-rdma/weft/internal/shm"
+	"github.com/weft-rdma/weft/internal/spin"
+	"github.com/weft-rdma/weft/rds/internal/flow"
+)
+
+// What does not fit into the ring waits in the flow's queue, the backlog, as a
+// length and the payload. The header counts against the send buffer.
+const backlogHeader = 16
+
+const (
+	// A ring that has been written is looked at this often, until it has given
+	// back its pages, if it has touched more than keptBytes.
+	tidyEvery = 500 * time.Millisecond
+	keptBytes = 8 << 10
+)
+
+// A sender is a flow to a socket of this host. mu guards all of it.
+type sender struct {
+	flow.Flow
+	mu     sync.Mutex
+	cancel context.CancelFunc // ends its goroutine
+
+	// Valid while the flow is Open.
+	mem    []byte
+	ring   ring.Writer
+	bell   *shm.Doorbell
+	waiter spin.Waiter
+
+	begun int // bytes of the backlog's first datagram that are in the ring already
+
+	tidy               *time.Timer
+	tidying            bool
+	tidyAt, releasedAt uint64 // ring positions
+}
+
+// Open starts a flow to a socket of this host, which need not exist yet. Its
+// goroutine counts in running.
+func Open(params flow.Params, running *sync.WaitGroup) *flow.Flow {
+	s := &sender{}
+	s.Init(params, &s.mu, s)
+	var ctx context.Context
+	ctx, s.cancel = context.WithCancel(context.Background())
+	running.Go(func() { s.run(ctx) })
+	return &s.Flow
+}
+
+func (s *sender) Name() string { return "shm" }
+func (s *sender) Park()        { s.Wait() }
+
+func (s *sender) run(ctx context.Context) {
+	deadline := clock.Now() + s.Timeout
+	var backoff flow.Backoff
+	for ctx.Err() == nil {
+		obstacle := s.connectAndServe(ctx)
+		left := deadline - clock.Now()
+		if left <= 0 {
+			s.mu.Lock()
+			s.Abandon(flow.GaveUp(s.Timeout, obstacle))
+			s.mu.Unlock()
+		}
+		select {
+		case <-time.After(min(left, backoff.Next(flow.MaxRetryDelay))):
+		case <-ctx.Done():
+		}
+	}
+}
+
+// connectAndServe returns why it could not connect, or nil after the flow's end.
+func (s *sender) connectAndServe(ctx context.Context) error {
+	c, err := shm.Dial(name(s.Dst))
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		return flow.ErrUnbound
+	} else if err != nil {
+		return err
+	}
+	bell := shm.NewDoorbell(c)
+	defer bell.Close()
+	defer context.AfterFunc(ctx, bell.Close)()
+	if err := s.handshake(c, bell); err != nil {
+		return err
+	}
+	for alive := true; alive; {
+		alive = bell.Wait()
+		s.mu.Lock()
+		if s.update(); !alive {
+			s.Abandon(flow.ErrPeerGone)
+		}
+		s.mu.Unlock()
+	}
+	return nil
+}
+
+// handshake has no time limit: a process that holds the port is alive.
+func (s *sender) handshake(c *net.UnixConn, bell *shm.Doorbell) error {
+	if _, err := c.Write([]byte(helloPrefix + s.Src.String())); err != nil {
+		return flow.ErrUnbound
+	}
+	mem, err := shm.Receive(c, ring.ControlSize+ring.MaxSize)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ring, err = ring.NewWriter(mem); err != nil || s.HasEnded() {
+		shm.Unmap(mem)
+		return err
+	}
+	s.mem, s.bell, s.Open = mem, bell, true
+	s.update()
+	return nil
+}
+
+func (s *sender) Put(p []byte, more bool) flow.Verdict {
+	written := 0
+	if !s.Open || s.ring.Flags() != 0 || s.Congested || s.Queue.Len().Records > 0 {
+		if verdict := s.catchUp(); verdict != flow.Accepted {
+			return verdict
+		}
+	}
+	s.Accepted++
+	if s.Open && s.Queue.Len().Records == 0 {
+		n, ok := s.ring.Put(p)
+		if written = n; !ok || n < len(p) {
+			written, ok = s.write(p, written, true)
+		}
+		if ok {
+			s.Sent++
+			if !more {
+				s.Push()
+			}
+			return flow.Accepted
+		}
+		s.begun = written
+	}
+	record := s.Queue.Append(backlogHeader + len(p))
+	binary.LittleEndian.PutUint32(record, uint32(len(p)))
+	copy(record[backlogHeader+written:], p[written:])
+	s.ask(ring.WantSpace)
+	return flow.Accepted
+}
+
+// catchUp is the slow start of Put. It empties the backlog if the reader keeps
+// up, so that a backlog does not put an extra copy on a fast stream for good.
+func (s *sender) catchUp() flow.Verdict {
+	if s.readFlags(); s.Open && !s.Congested {
+		s.pump(true)
+	}
+	verdict := s.Admit()
+	if verdict != flow.Accepted {
+		s.ask(ring.WantSpace)
+	}
+	return verdict
+}
+
+// write puts p into the ring from byte written on, and returns how far it got
+// and whether that is all. If patient, it polls briefly whenever the ring is full.
+func (s *sender) write(p []byte, written int, patient bool) (int, bool) {
+	for {
+		s.Push() // the reader can start on the pieces so far
+		n, ok := s.ring.Put(p[written:])
+		if written += n; ok && written == len(p) {
+			return written, true
+		}
+		if !ok && (!patient || !s.waiter.Wait(func() bool { return s.ring.HasRoom(len(p) - written) })) {
+			return written, false
+		}
+	}
+}
+
+// pump moves the backlog into the ring, as far as that goes.
+func (s *sender) pump(patient bool) {
+	before := s.Sent
+	for s.Queue.Len().Records > 0 {
+		record := s.Queue.Front().Data
+		size := backlogHeader + int(binary.LittleEndian.Uint32(record))
+		var done bool
+		if s.begun, done = s.write(record[backlogHeader:size], s.begun, patient); !done {
+			s.ask(ring.WantSpace)
+			break
+		}
+		s.Queue.Drop(records.Span{Records: 1, Bytes: size})
+		s.begun = 0
+		s.Sent++
+	}
+	if s.Sent != before {
+		s.Push()
+		s.Changed()
+	}
+}
+
+func (s *sender) Push() {
+	if !s.Open {
+		return
+	}
+	if s.ring.Commit() {
+		s.bell.Ring()
+	}
+	if !s.tidying {
+		s.startTidying()
+	}
+}
+
+func (s *sender) ask(r ring.Request) {
+	if s.Open && s.ring.Ask(r) {
+		s.bell.Ring()
+	}
+}
+
+func (s *sender) readFlags() {
+	if !s.Open {
+		return
+	}
+	flags := s.ring.Flags()
+	if flags&flagClosed != 0 {
+		s.Abandon(flow.ErrPeerClosed)
+	} else if congested := flags&flagCongested != 0; congested != s.Congested {
+		s.Congested = congested
+		s.Changed()
+	}
+}
+
+func (s *sender) readAcks() (news bool) {
+	// A receiver that miscounts only misinforms us about its own datagrams.
+	consumed := min(max(s.ring.Consumed(), s.Acked), s.Sent)
+	news, s.Acked = consumed != s.Acked, consumed
+	return news
+}
+
+// update takes in whatever the receiver has done.
+func (s *sender) update() {
+	if s.readFlags(); !s.Open {
+		return
+	}
+	s.pump(false)
+	s.readAcks()
+	if s.Congested {
+		s.ask(ring.WantSpace) // answered when the port clears
+	}
+	s.Changed()
+}
+
+func (s *sender) Solicit(all bool) bool {
+	if !s.Open || !all {
+		return false // Put has polled and asked
+	}
+	if s.pump(true); s.readAcks() || !s.Congested && s.waiter.Wait(s.readAcks) {
+		s.Changed()
+		return true
+	}
+	s.ask(ring.WantDrain)
+	return false
+}
+
+func (s *sender) Abandon(cause error) {
+	if s.HasEnded() {
+		return
+	}
+	if s.Open {
+		closed := s.ring.Flags()&flagClosed != 0
+		if s.readAcks(); closed {
+			s.Sent, cause = s.Acked, flow.ErrPeerClosed
+		}
+		shm.Unmap(s.mem)
+	}
+	if s.tidy != nil {
+		s.tidy.Stop()
+	}
+	s.cancel()
+	s.End(cause)
+}
+
+func (s *sender) startTidying() {
+	s.tidying = true
+	if s.tidy == nil {
+		s.tidy = time.AfterFunc(tidyEvery, s.tidyUp)
+	} else {
+		s.tidy.Reset(tidyEvery)
+	}
+}
+
+// tidyUp gives back the pages of a ring that is idle, or so slow that it would
+// only creep through its whole length.
+func (s *sender) tidyUp() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.Open {
+		return
+	}
+	position := s.ring.Position()
+	recent := position - s.tidyAt
+	s.tidyAt = position
+	if s.readAcks() {
+		s.Changed()
+	}
+	switch {
+	case s.Outstanding() && recent == 0:
+		s.ask(ring.WantDrain)
+	case !s.Outstanding() && recent < uint64(len(s.ring.Data())):
+		if position-s.releasedAt > keptBytes {
+			s.releasedAt = position
+			shm.Release(s.ring.Data())
+		}
+		s.tidying = false
+		return
+	}
+	s.tidy.Reset(tidyEvery)
+}

@@ -1,0 +1,180 @@
+package node
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weft-rdma/weft/rds/internal/session"
+)
+
+const (
+	maxClaims = 4
+
+	// A caller claims a connection after this many finds, since claiming and
+	// giving back cost a system call each.
+	claimAfter = 4
+
+	// Claims are reviewed this often, which bounds how long acknowledgements,
+	// pings and other sockets' data wait after the last caller has left.
+	reviewEvery = 2 * time.Millisecond
+)
+
+// polling decides who reads a node's connections. The poller watches them all,
+// except the few busy ones that waiting callers have claimed and read themselves,
+// with no wake-up or goroutine hand-off. So a poll costs the same with any
+// number of idle peers.
+type polling struct {
+	recent atomic.Pointer[conn] // where the poller last found something
+	claims [maxClaims]atomic.Pointer[conn]
+	busy   atomic.Bool // there is a recent or a claimed connection
+
+	mu        sync.Mutex // taken last, and held to change any of the above
+	parked    int        // callers that rely on the poller
+	review    *time.Timer
+	reviewing bool
+}
+
+// Busy reports whether [Node.Poll] has anywhere to look.
+func (n *Node) Busy() bool { return n.polling.busy.Load() }
+
+// Poll reads from the busy connections, and reports whether anything came. One
+// datagram may go straight into offer, which may be nil.
+func (n *Node) Poll(offer *session.Offer) (got bool) {
+	s := &n.polling
+	for i := range s.claims {
+		if c := s.claims[i].Load(); c != nil && c.poll(offer) {
+			got = true
+		}
+	}
+	if c := s.recent.Load(); c != nil && c.poll(offer) {
+		s.claim(c)
+		return true
+	}
+	return got
+}
+
+func (c *conn) poll(offer *session.Offer) bool {
+	if !c.readMu.TryLock() {
+		return false
+	}
+	got := c.read(offer)
+	c.readMu.Unlock()
+	if got {
+		c.hits.Add(1)
+	}
+	return got
+}
+
+// Park must precede any wait for something that the network brings.
+func (n *Node) Park() { n.polling.park() }
+
+// Unpark follows that wait.
+func (n *Node) Unpark() {
+	n.polling.mu.Lock()
+	defer n.polling.mu.Unlock()
+	n.polling.parked--
+}
+
+func (s *polling) park() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.parked++
+	for i := range s.claims {
+		s.giveBack(i)
+	}
+}
+
+func (s *polling) watch(c *conn) {
+	if c.peer.node.readable.Watch(c.tcp, c.onReadable) == nil {
+		return
+	}
+	// Out of kernel memory or epoll watches. Nobody would read it, so start over.
+	go func() {
+		c.readMu.Lock()
+		defer c.readMu.Unlock()
+		c.peer.mu.Lock()
+		defer c.peer.mu.Unlock()
+		if !c.finished {
+			c.fail(errUnwatched, false)
+		}
+	}()
+}
+
+func (s *polling) noteActivity(c *conn) {
+	if s.recent.Load() == c {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c.claimed || c.forgotten {
+		return
+	}
+	c.hits.Store(0)
+	s.recent.Store(c)
+	s.busy.Store(true)
+	if !s.reviewing {
+		s.reviewing = true
+		if s.review == nil {
+			s.review = time.AfterFunc(reviewEvery, s.reviewClaims)
+		} else {
+			s.review.Reset(reviewEvery)
+		}
+	}
+}
+
+func (s *polling) claim(c *conn) {
+	if c.hits.Load() < claimAfter {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for i := range s.claims {
+		if s.parked == 0 && s.recent.Load() == c && s.claims[i].CompareAndSwap(nil, c) {
+			s.recent.Store(nil)
+			c.claimed = true
+			c.peer.node.readable.Ignore(c.tcp)
+		}
+	}
+}
+
+func (s *polling) giveBack(slot int) {
+	if c := s.claims[slot].Load(); c != nil {
+		s.claims[slot].Store(nil)
+		c.claimed = false
+		s.watch(c)
+	}
+}
+
+// reviewClaims lets go of the connections on which no caller has found anything lately.
+func (s *polling) reviewClaims() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.recent.Load(); c != nil && c.hits.Swap(0) == 0 {
+		s.recent.Store(nil)
+	}
+	busy := s.recent.Load() != nil
+	for i := range s.claims {
+		if c := s.claims[i].Load(); c != nil && c.hits.Swap(0) == 0 {
+			s.giveBack(i)
+		} else if c != nil {
+			busy = true
+		}
+	}
+	s.busy.Store(busy)
+	if s.reviewing = busy; busy {
+		s.review.Reset(reviewEvery)
+	}
+}
+
+// forget lets go of a finished connection for good.
+func (s *polling) forget(c *conn) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c.forgotten = true
+	s.recent.CompareAndSwap(c, nil)
+	for i := range s.claims {
+		s.claims[i].CompareAndSwap(c, nil)
+	}
+	c.peer.node.readable.Ignore(c.tcp)
+}

@@ -1,0 +1,254 @@
+package node
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/sock"
+	"github.com/weft-rdma/weft/internal/spin"
+	wire "github.com/weft-rdma/weft/internal/wire/rds"
+	"github.com/weft-rdma/weft/rds/internal/flow"
+	"github.com/weft-rdma/weft/rds/internal/session"
+)
+
+// A lone datagram is written at once by its sender, and a stream is coalesced,
+// with no timer. The first few of a burst are written inline. The rest are left
+// to the peer's goroutine, unless so much gathers that the sender writes it.
+const (
+	inlineWrites = 4
+	burstGap     = 10 * time.Microsecond
+	gatherBytes  = 256 << 10
+
+	// From this size a datagram is written from the caller's buffer, and copied
+	// for replay while the peer is already reading it.
+	writeThroughFrom = 64 << 10
+)
+
+// writer is the sending state of a peer's connection.
+type writer struct {
+	writing   bool // a goroutine is, with peer.mu released
+	blocked   bool // the socket is full
+	scheduled bool // the peer's goroutine has been asked to write
+	hangingUp bool
+	vector    sock.Vector
+
+	gathered  int // bytes enqueued since the last write began
+	burst     int
+	lastWrite time.Duration
+	heard     bool // from the peer, since the last datagram
+}
+
+// A sender is a flow to another host.
+type sender struct {
+	session.Sender
+	peer   *peer
+	waiter spin.Waiter
+	polled bool // a goroutine is using waiter
+}
+
+// Open starts a flow to another host.
+func (n *Node) Open(params flow.Params) (*flow.Flow, error) {
+	p, err := n.hostedPeer(params.Dst.Addr())
+	if err != nil {
+		return nil, err
+	}
+	defer p.mu.Unlock()
+	s := &sender{peer: p}
+	s.Init(params, &p.mu, s)
+	if err := p.session.Add(clock.Now(), &s.Sender); err != nil {
+		return nil, err
+	}
+	p.start()
+	p.settle()
+	return &s.Flow, nil
+}
+
+func (s *sender) Name() string { return "tcp" }
+
+func (s *sender) Put(datagram []byte, more bool) flow.Verdict {
+	if verdict := s.Admit(); verdict != flow.Accepted {
+		return verdict
+	}
+	p := s.peer
+	slot := p.session.Enqueue(&s.Sender, len(datagram))
+	p.gathered += wire.FrameLen + len(datagram)
+	if len(datagram) >= writeThroughFrom {
+		p.write(slot, datagram)
+		p.schedule()
+		s.collectAcks()
+		return flow.Accepted
+	}
+	copy(slot, datagram)
+	if p.gathered >= gatherBytes {
+		p.write(nil, nil)
+		p.schedule()
+		s.collectAcks()
+	} else if !more {
+		s.Push()
+	}
+	return flow.Accepted
+}
+
+func (s *sender) Push() {
+	p := s.peer
+	if !p.scheduled && p.canWrite() {
+		p.writeOrDefer()
+	}
+	p.schedule()
+}
+
+func (p *peer) writeOrDefer() {
+	// An answer from the peer ends a short burst: that is a conversation.
+	if p.heard && p.burst <= inlineWrites || clock.Now()-p.lastWrite > burstGap {
+		p.burst = 0
+	}
+	p.heard = false
+	if p.burst++; p.burst <= inlineWrites {
+		p.write(nil, nil)
+		return
+	}
+	p.scheduled = true
+	p.node.deferred.Store(p)
+	signal(p.wake)
+}
+
+// PushDeferred writes what was last left to a peer's goroutine. A caller that is
+// about to wait for an answer has nothing better to do, and may hold the only CPU.
+func (n *Node) PushDeferred() {
+	if n.deferred.Load() == nil {
+		return
+	}
+	if p := n.deferred.Swap(nil); p != nil {
+		p.mu.Lock()
+		p.write(nil, nil)
+		p.schedule()
+		p.mu.Unlock()
+	}
+}
+
+// collectAcks reads for a streaming sender, which spares the poller a wake-up per acknowledgement.
+func (s *sender) collectAcks() {
+	if n := s.peer.node; n.Busy() {
+		s.Mu.Unlock()
+		n.Poll(nil)
+		s.Mu.Lock()
+	}
+}
+
+func (s *sender) Solicit(bool) bool {
+	p := s.peer
+	acked := s.Acked
+	if s.Outstanding() {
+		p.session.Solicit()
+	}
+	p.write(nil, nil)
+	p.schedule()
+	if !s.Open || s.polled || !p.node.Busy() && !p.session.AwaitsTCP() {
+		return s.Acked != acked
+	}
+	s.polled = true
+	s.Mu.Unlock()
+	news := s.waiter.Wait(func() bool {
+		got := p.node.Poll(nil)
+		s.Mu.Lock()
+		defer s.Mu.Unlock()
+		if p.conn != nil && p.collectTCPAcks() {
+			p.settle()
+		}
+		return got || s.Acked != acked
+	})
+	s.Mu.Lock()
+	s.polled = false
+	return news
+}
+
+func (s *sender) Park() {
+	s.peer.node.Park()
+	s.Wait()
+	s.peer.node.Unpark()
+}
+
+func (s *sender) Abandon(cause error) {
+	if !s.HasEnded() {
+		s.peer.session.End(&s.Sender, cause)
+		s.peer.settle()
+	}
+}
+
+func (p *peer) canWrite() bool { return p.conn != nil && !p.writing && !p.blocked }
+
+// write sends a batch of the session's output, if nobody else is sending, and
+// leaves the rest to the peer's goroutine. It releases mu meanwhile. If slot is
+// not nil, it is a payload just enqueued, which write fills from datagram.
+func (p *peer) write(slot, datagram []byte) {
+	if !p.canWrite() {
+		copy(slot, datagram)
+		return
+	}
+	c, offered := p.conn, 0
+	slotPending := slot != nil
+	for _, segment := range p.session.Output() {
+		data := segment.Data
+		offered += len(data)
+		if slot != nil && &data[len(data)-1] == &slot[len(slot)-1] {
+			p.vector.Add(data[:len(data)-len(slot)])
+			data, slotPending = datagram, false
+		}
+		p.vector.Add(data)
+	}
+	if slotPending {
+		copy(slot, datagram) // it is not in this batch, so nothing holds its memory
+		slot = nil
+	}
+	p.gathered = 0
+	if offered > 0 {
+		p.writing = true
+		p.mu.Unlock()
+		n, err := c.tcp.Write(p.vector)
+		copy(slot, datagram)
+		p.mu.Lock()
+		p.writing, p.lastWrite = false, clock.Now()
+		p.vector.Reset()
+		p.session.Wrote(n)
+		if n < offered {
+			p.block(err)
+		}
+	}
+	switch more := p.session.HasOutput(); {
+	case c.finished || more && !p.blocked && !p.scheduled:
+		p.scheduled = true
+		signal(p.wake)
+	case p.hangingUp && !more:
+		p.blocked = true
+		c.tcp.CloseWrite()
+	}
+}
+
+// block stops writing until the socket has room, or for good after an error.
+func (p *peer) block(err error) {
+	c := p.conn
+	p.blocked = true
+	if err == nil {
+		if c.onWritable == nil {
+			c.onWritable = c.writable
+		}
+		err = p.node.writable.Watch(c.tcp, c.onWritable)
+	}
+	if err != nil {
+		c.cut(fmt.Errorf("the connection broke: %w", err))
+	}
+}
+
+// writable is the poller's handler.
+func (c *conn) writable() {
+	p := c.peer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.conn == c {
+		p.node.writable.Ignore(c.tcp)
+		p.blocked = false
+		p.write(nil, nil)
+		p.schedule()
+	}
+}

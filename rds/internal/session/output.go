@@ -1,0 +1,137 @@
+package session
+
+import (
+	"errors"
+
+	"github.com/weft-rdma/weft/internal/records"
+	wire "github.com/weft-rdma/weft/internal/wire/rds"
+)
+
+const (
+	// One Output stops growing at these, so that flows take turns and control
+	// frames do not wait behind much.
+	batchBytes    = 1 << 20
+	batchSegments = 256
+
+	// maxControl is room for a frame about each of a peer's flows, several times over.
+	maxControl = 8 << 20
+)
+
+var errNotReading = errors.New("the peer keeps asking and does not read the answers")
+
+// A Segment is bytes for the connection.
+type Segment struct {
+	Data  []byte
+	chunk *records.Chunk // held until Data is written, whatever becomes of its flow
+}
+
+// output is what has yet to be written to the connection.
+type output struct {
+	control  records.Queue // headers and frames that belong to no datagram
+	segments fifo[Segment] // committed to the stream, in order
+	urgent   bool
+
+	committed, written uint64 // bytes of this connection
+}
+
+func (o *output) pending() bool { return o.segments.len() > 0 || o.control.Len().Records > 0 }
+
+func (o *output) hasRoom() bool {
+	return o.committed-o.written < batchBytes && o.segments.len() < batchSegments
+}
+
+func (o *output) commit(data []byte, chunk *records.Chunk) {
+	if len(data) > 0 {
+		o.segments.push(Segment{data, chunk.Hold()})
+		o.committed += uint64(len(data))
+	}
+}
+
+func (o *output) commitControl() {
+	for o.control.Len().Records > 0 {
+		run := o.control.Front()
+		o.commit(run.Data, run.Chunk)
+		o.control.Drop(run.Span())
+	}
+}
+
+func (o *output) reset() {
+	for o.segments.len() > 0 {
+		o.segments.pop().chunk.Release()
+	}
+	o.control.Clear()
+	*o = output{}
+}
+
+func (s *Session) control(size int) []byte {
+	s.out.urgent = true
+	return s.out.control.Append(size)
+}
+
+func (s *Session) sendFrame(f wire.Frame)   { f.Put(s.control(wire.FrameLen)) }
+func (s *Session) sendHeader(h wire.Header) { h.Put(s.control(wire.HeaderLen)) }
+
+func (s *Session) sendCongestionMap(ack uint64) {
+	message := s.control(wire.HeaderLen + wire.CongestionMapLen)
+	clear(message)
+	wire.Header{Ack: ack, Len: wire.CongestionMapLen, Flags: wire.FlagCongestionMap}.Put(message)
+	s.host.MarkCongested((*wire.CongestionMap)(message[wire.HeaderLen:]))
+}
+
+// Urgent reports whether there is output that no call of Enqueue accounts for.
+func (s *Session) Urgent() bool { return s.out.urgent }
+
+// HasOutput reports whether Output is worth calling.
+func (s *Session) HasOutput() bool {
+	return s.out.urgent || s.out.pending() || s.ready.len() > 0 || s.linuxHasOutput()
+}
+
+// Output returns what to write next, which may be nothing. The slice is valid
+// until the next call of Output or Wrote; the owner may write it unlocked.
+func (s *Session) Output() []Segment {
+	if s.out.segments.len() == 0 {
+		s.out.commitControl()
+		switch s.speaking {
+		case Weft:
+			s.fillWeft()
+		case Linux:
+			s.fillLinux()
+		}
+		s.out.commitControl()
+		s.out.urgent = false
+	}
+	return s.out.segments.all()
+}
+
+// Wrote records that the connection took the first n bytes of Output.
+func (s *Session) Wrote(n int) {
+	s.out.written += uint64(n)
+	for n > 0 {
+		first := &s.out.segments.all()[0]
+		if n < len(first.Data) {
+			first.Data = first.Data[n:]
+			return
+		}
+		n -= len(first.Data)
+		s.out.segments.pop().chunk.Release()
+	}
+}
+
+// takeTurns lets each ready flow transmit in turn, until the batch is full.
+func (s *Session) takeTurns(transmit func(*Session, *Sender)) {
+	for s.ready.len() > 0 && s.out.hasRoom() {
+		sender := s.ready.pop()
+		sender.isReady = false
+		if sender.canTransmit() {
+			transmit(s, sender)
+			s.markReady(sender)
+		}
+	}
+}
+
+// Solicit asks the peer to acknowledge without delay.
+func (s *Session) Solicit() {
+	if s.speaking == Weft {
+		s.weft.wantAck, s.out.urgent = true, true
+	}
+}

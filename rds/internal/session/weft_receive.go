@@ -1,0 +1,328 @@
+package session
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	wire "github.com/weft-rdma/weft/internal/wire/rds"
+	"github.com/weft-rdma/weft/rds/internal/inbox"
+)
+
+const (
+	// An acknowledgement rides on other output, or goes alone after so much.
+	ackDelay = 5 * time.Millisecond
+	ackBytes = 256 << 10
+
+	// After a reconnect, flows that have ended count beside their successors for a moment.
+	maxReceivers = 2 * MaxFlows
+
+	// A sender passes its window by at most one run of its queue.
+	floodBytes = window + 2*wire.MaxPayload
+)
+
+type weftState struct {
+	receivers     map[uint16]map[uint16]*receiver // by local port, then the peer's
+	receiverCount int
+	current       *receiver   // of the latest Data frame
+	dirty         []*receiver // owed an Ack
+	unackedBytes  int
+	ackAt         time.Duration
+	epoch         uint64 // counts connections
+	sweptEpoch    uint64
+	wantAck       bool
+}
+
+// sendsTo guesses whether the next datagram is for in.
+func (w *weftState) sendsTo(in *inbox.Inbox) bool { return w.current == nil || w.current.inbox == in }
+
+// A receiver is the receiving end of a flow. It belongs to one socket: the next
+// to bind the port knows nothing of the flow, and refuses to resume it.
+type receiver struct {
+	ports
+	id     uint32
+	from   netip.AddrPort
+	inbox  *inbox.Inbox // nil once the flow is forgotten
+	placed uint32       // which is also the next number expected
+	epoch  uint64       // of the last connection that named it
+
+	dirty         bool
+	toldCongested bool
+	deferred      bool   // a datagram found no room, and must be asked for again
+	newest        uint32 // one past the highest number seen
+	overshoot     int    // bytes of new datagrams since toldCongested
+}
+
+func (s *Session) receiveFrame(b []byte) error {
+	f, err := wire.ParseFrame(b)
+	if err != nil {
+		return err
+	}
+	switch f.Kind {
+	case wire.Data:
+		s.receiveData(f)
+	case wire.Open:
+		return s.receiveOpen(f)
+	case wire.Resume:
+		s.resume(f)
+	case wire.End:
+		if r := s.receiverOf(f); r != nil {
+			s.forget(r)
+		}
+	case wire.Ack, wire.Refuse:
+		return s.receiveAnswer(f)
+	case wire.Resumed:
+		s.forgetUnnamed()
+	case wire.AckNow:
+		s.out.urgent = s.out.urgent || len(s.weft.dirty) > 0
+	case wire.Ping:
+		pingsAnswered.Add(1)
+		s.sendFrame(wire.Frame{Kind: wire.Pong, SrcPort: f.SrcPort})
+	case wire.Pong:
+		s.receivePong(f.SrcPort)
+	}
+	return nil
+}
+
+func (s *Session) receiverOf(f wire.Frame) *receiver {
+	r := s.weft.current
+	if r == nil || r.ports != (ports{f.SrcPort, f.DstPort}) {
+		r = s.weft.receivers[f.DstPort][f.SrcPort]
+	}
+	if r == nil || r.id != f.Flow {
+		return nil
+	}
+	return r
+}
+
+func (s *Session) receiveOpen(f wire.Frame) error {
+	if s.receiverOf(f) != nil {
+		s.resume(f) // the answer to an earlier Open was lost
+		return nil
+	}
+	w := &s.weft
+	if earlier := w.receivers[f.DstPort][f.SrcPort]; earlier != nil {
+		s.forget(earlier)
+	}
+	in := s.host.Inbox(f.DstPort)
+	switch {
+	case in == nil && s.host.BoundElsewhere(f.DstPort):
+		s.refuse(f, wire.Elsewhere)
+		return nil
+	case in == nil:
+		s.refuse(f, wire.Unbound)
+		return nil
+	case w.receiverCount >= maxReceivers:
+		return fmt.Errorf("the peer opened more than %d flows", MaxFlows)
+	}
+	if w.receivers == nil {
+		w.receivers = map[uint16]map[uint16]*receiver{}
+	}
+	if w.receivers[f.DstPort] == nil {
+		w.receivers[f.DstPort] = map[uint16]*receiver{}
+	}
+	w.receivers[f.DstPort][f.SrcPort] = &receiver{
+		ports: ports{f.SrcPort, f.DstPort}, id: f.Flow, from: netip.AddrPortFrom(s.peer, f.SrcPort), inbox: in,
+	}
+	w.receiverCount++
+	s.resume(f)
+	return nil
+}
+
+func (s *Session) resume(f wire.Frame) {
+	r := s.receiverOf(f)
+	if r == nil {
+		s.refuse(f, wire.Unknown)
+		return
+	}
+	r.epoch = s.weft.epoch
+	s.sendAck(r)
+}
+
+func (s *Session) refuse(f wire.Frame, reason int) {
+	f.Kind, f.Arg = wire.Refuse, reason
+	s.sendFrame(f)
+}
+
+func (r *receiver) frame(kind wire.Kind) wire.Frame {
+	return wire.Frame{Kind: kind, SrcPort: r.src, DstPort: r.dst, Flow: r.id, Seq: r.placed}
+}
+
+func (s *Session) forget(r *receiver) {
+	w := &s.weft
+	delete(w.receivers[r.dst], r.src)
+	if len(w.receivers[r.dst]) == 0 {
+		delete(w.receivers, r.dst)
+	}
+	w.receiverCount--
+	r.inbox = nil
+	if w.current == r {
+		w.current = nil
+	}
+}
+
+// forgetUnnamed drops the flows that ended while there was no connection.
+func (s *Session) forgetUnnamed() {
+	if s.weft.sweptEpoch == s.weft.epoch {
+		return
+	}
+	s.weft.sweptEpoch = s.weft.epoch
+	for _, port := range s.weft.receivers {
+		for _, r := range port {
+			if r.epoch != s.weft.epoch {
+				s.forget(r)
+			}
+		}
+	}
+}
+
+// PortClosed ends the flows into a port whose inbox has been closed and which
+// the Host no longer returns.
+func (s *Session) PortClosed(port uint16) {
+	receivers := s.weft.receivers[port]
+	for _, src := range slices.Sorted(maps.Keys(receivers)) {
+		if r := receivers[src]; s.speaking == Weft {
+			s.refuse(r.frame(wire.Refuse), wire.Closed)
+		}
+		s.forget(receivers[src])
+	}
+}
+
+func (s *Session) receiveData(f wire.Frame) {
+	r := s.receiverOf(f)
+	if r == nil { // its sender has been told, or will be when it resumes
+		s.in.expect(f.Arg, nil)
+		return
+	}
+	s.weft.current = r
+	if int32(f.Seq-r.newest) >= 0 {
+		r.newest = f.Seq + 1
+		if r.toldCongested {
+			r.overshoot += wire.FrameLen + f.Arg
+			s.in.flooded = s.in.flooded || r.overshoot > floodBytes
+		}
+	}
+	if f.Seq == r.placed {
+		s.in.expectDatagram(f.Arg, r.from, r.inbox, (*Session).finishData)
+		return
+	}
+	if int32(f.Seq-r.placed) < 0 {
+		duplicates.Add(1)
+	}
+	s.in.expect(f.Arg, nil)
+}
+
+func (s *Session) finishData() {
+	r := s.weft.current
+	if r == nil {
+		return // the socket closed meanwhile
+	}
+	if placed, _ := s.place(inbox.Overshoot); placed {
+		r.placed++
+	} else {
+		r.deferred = true
+		deferredByRoom.Add(1)
+	}
+	s.oweAck(r, wire.FrameLen+s.in.size)
+}
+
+// placeRun is the fast path for streams: under one lock, it places the whole
+// Data frames at the start of b that continue the current flow.
+func (s *Session) placeRun(b []byte) (rest []byte) {
+	r := s.weft.current
+	if r == nil || r.toldCongested {
+		return b
+	}
+	next := r.frame(wire.Data)
+	size, ok := next.Starts(b)
+	if !ok {
+		return b
+	}
+	in := r.inbox
+	in.Mu.Lock()
+	for rest = b; ok && !in.Closed() && in.Excess() <= inbox.Overshoot; size, ok = next.Starts(rest) {
+		copy(in.Append(r.from, size), rest[wire.FrameLen:])
+		rest = rest[wire.FrameLen+size:]
+		s.in.size, s.in.filled = size, size
+		next.Seq++
+	}
+	in.Mu.Unlock()
+	s.Received += uint64(next.Seq - r.placed)
+	r.placed = next.Seq
+	if int32(r.placed-r.newest) > 0 {
+		r.newest = r.placed
+	}
+	s.oweAck(r, len(b)-len(rest))
+	return rest
+}
+
+// oweAck schedules an Ack for so many bytes of r's frames.
+func (s *Session) oweAck(r *receiver, bytes int) {
+	w := &s.weft
+	if !r.dirty {
+		r.dirty = true
+		w.dirty = append(w.dirty, r)
+		w.ackAt = min(w.ackAt, s.now+ackDelay)
+	}
+	w.unackedBytes += bytes
+	if w.unackedBytes >= ackBytes || r.hasNews() {
+		s.out.urgent = true
+	}
+	if len(w.dirty) > maxReceivers {
+		s.sendAcks() // into the control queue, which has a limit
+	}
+}
+
+func (r *receiver) hasNews() bool {
+	congested := r.inbox.Congested()
+	return congested != r.toldCongested || r.deferred && !congested
+}
+
+func (s *Session) weftPortChanged(port uint16) {
+	if s.speaking != Weft {
+		return
+	}
+	receivers := s.weft.receivers[port]
+	for _, src := range slices.Sorted(maps.Keys(receivers)) {
+		if r := receivers[src]; r.hasNews() {
+			s.oweAck(r, 0)
+		}
+	}
+}
+
+func (s *Session) sendAcks() {
+	for _, r := range s.weft.dirty {
+		if r.inbox != nil {
+			s.sendAck(r)
+		}
+	}
+	s.weft.clearDirty()
+}
+
+func (s *Session) sendAck(r *receiver) {
+	ack := r.frame(wire.Ack)
+	if r.toldCongested = r.inbox.Congested(); r.toldCongested {
+		ack.Arg = wire.AckCongested
+	} else {
+		if r.deferred {
+			ack.Arg = wire.AckRewind
+		}
+		r.deferred, r.overshoot = false, 0
+	}
+	s.sendFrame(ack)
+}
+
+func (w *weftState) clearDirty() {
+	for _, r := range w.dirty {
+		r.dirty = false
+	}
+	clear(w.dirty)
+	w.dirty, w.unackedBytes = w.dirty[:0], 0
+}
+
+func (s *Session) stopWeft() {
+	s.weft.clearDirty()
+	s.weft.current, s.weft.wantAck, s.weft.ackAt = nil, false, Never
+}

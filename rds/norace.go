@@ -1,0 +1,6 @@
+//go:build !race
+
+package rds
+
+func raceRelease() {}
+func raceAcquire() {}

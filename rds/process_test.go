@@ -1,0 +1,5 @@
+package rds_test
+
+const childRole = "WEFT_TEST_CHILD"
+
+func runChild(string) {}
