@@ -1,0 +1,107 @@
+package perf
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/wire/stress"
+	"github.com/weft-rdma/weft/rds"
+)
+
+// A Stress is one end of an rds-stress run whose options are agreed and whose
+// sockets are bound. Its owner must call [Stress.Run], which releases them.
+type Stress struct {
+	Options stress.Options
+
+	cfg     StressConfig
+	control *control
+	active  bool
+	tasks   []*task
+}
+
+func (s *Stress) bindTasks(local, peer netip.Addr) error {
+	o := s.Options
+	want := &shape{requestSize: int(o.RequestSize), ackSize: int(o.AckSize)}
+	if o.Verify {
+		want.pattern = stress.Pattern(max(want.requestSize, want.ackSize))
+	}
+	mode := requestOnceHeard
+	if s.active {
+		mode = requestNow
+	} else if o.OneWay {
+		mode = requestNever
+	}
+	for i := range int(o.Tasks) {
+		conn, err := socketConfig(o, s.cfg.Timeout).Listen(taskAddr(local, o, i).String())
+		if err != nil {
+			return err
+		}
+		s.tasks = append(s.tasks, newTask(conn, peer, o, want, mode))
+	}
+	return nil
+}
+
+// close drops whatever is still queued: the run's own acks say what arrived.
+func (s *Stress) close() {
+	_ = s.control.conn.Close()
+	expired, cancel := context.WithCancel(context.Background())
+	cancel()
+	for _, t := range s.tasks {
+		_ = t.conn.Shutdown(expired)
+	}
+}
+
+// Run exchanges datagrams until the agreed time is up, ctx ends or the peer
+// stops, and then waits for the outstanding acks. It calls report about once a
+// second. The error is nil only if no datagram was lost, repeated, reordered or
+// corrupted and the peer stayed to the end; the result holds in either case.
+func (s *Stress) Run(ctx context.Context, report func(*StressSample)) (*StressResult, error) {
+	sup := newSupervisor(s, report)
+	routinesCtx, stopRoutines := context.WithCancel(context.WithoutCancel(ctx))
+	var routines sync.WaitGroup
+	for _, t := range s.tasks {
+		for _, routine := range []func(context.Context) error{t.routineReceive, t.routineRetry, t.routineMonitor} {
+			routines.Go(func() {
+				err := routine(routinesCtx)
+				if _, undelivered := errors.AsType[*rds.DeliveryError](err); undelivered {
+					// A peer that fails closes its sockets, and its reason is the better one to report.
+					sleep(routinesCtx, 200*time.Millisecond)
+				}
+				offer(routinesCtx, sup.taskErrors, err)
+			})
+		}
+	}
+	routines.Go(func() {
+		for {
+			notice, err := s.control.readNotice()
+			if !offer(routinesCtx, sup.fromPeer, controlEvent{notice, err}) || err != nil {
+				return
+			}
+		}
+	})
+
+	err := sup.supervise(ctx)
+	if err != nil {
+		s.control.notify(failure(err))
+	}
+	stopRoutines()
+	s.close()
+	routines.Wait()
+	for _, t := range s.tasks {
+		sup.result.Checked += t.checked
+	}
+	return &sup.result, err
+}
+
+// offer reports whether value was taken before ctx ended.
+func offer[T any](ctx context.Context, to chan<- T, value T) bool {
+	select {
+	case to <- value:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
