@@ -1,0 +1,82 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weft-rdma/weft/internal/inspect"
+)
+
+func newRDSInfo() *cobra.Command {
+	var asJSON bool
+	var timeout time.Duration
+	cmd := &cobra.Command{
+		Use:   "rds-info [flags]",
+		Short: "Show the sockets, connections, queues and counters of running Weft processes",
+		Long: `Show the RDS state of this user's Weft processes in this network namespace; root
+sees every user's. Flags pick tables, and with none all are shown. Sockets of the
+Linux kernel's RDS are not included.`,
+		Example: `  weft rds-info
+  weft rds-info -k -n    # sockets and connections
+  weft rds-info --json | jq '.processes[].rds.counters'`,
+		Args: exactArgs(0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			ctx, cancel := context.WithTimeout(cmd.Context(), timeout)
+			defer cancel()
+			processes, unanswered := inspect.Collect(ctx)
+			if asJSON {
+				document := map[string][]inspect.Process{"processes": append([]inspect.Process{}, processes...)}
+				return errors.Join(unanswered, printJSON(cmd.OutOrStdout(), document))
+			}
+			return errors.Join(unanswered, printTables(cmd.OutOrStdout(), chosenTables(cmd), processes))
+		},
+	}
+	for _, table := range infoTables {
+		cmd.Flags().BoolP(table.flag, table.shorthand, false, table.usage)
+	}
+	addJSONFlag(cmd, &asJSON)
+	addTimeoutFlag(cmd, &timeout, 3*time.Second, "wait this long for the processes to answer")
+	const noIB = "Weft's RDS has no InfiniBand transport; -T and -f show the transports in use"
+	addForeignFlags(cmd,
+		foreignFlag{name: "ib", shorthand: "I", refusal: noIB},
+		foreignFlag{name: "ib-fields", shorthand: "o", neutral: "none", refusal: noIB},
+		foreignFlag{name: "paths", shorthand: "p", refusal: "a connection has one path, which -T shows"},
+		foreignFlag{name: "all-namespaces", shorthand: "N", refusal: "use ip netns exec for each namespace"},
+		foreignFlag{name: "all-families", shorthand: "a"},
+		foreignFlag{name: "verbose", shorthand: "v"},
+	)
+	return cmd
+}
+
+func chosenTables(cmd *cobra.Command) []infoTable {
+	chosen := slices.DeleteFunc(slices.Clone(infoTables), func(table infoTable) bool {
+		on, _ := cmd.Flags().GetBool(table.flag)
+		return !on
+	})
+	if len(chosen) == 0 {
+		return infoTables
+	}
+	return chosen
+}
+
+func printTables(w io.Writer, tables []infoTable, processes []inspect.Process) error {
+	aligned := tabwriter.NewWriter(w, 0, 0, 2, ' ', tabwriter.AlignRight)
+	for _, table := range tables {
+		fmt.Fprintf(aligned, "\n%s:\n%s\t\n", table.title, strings.ReplaceAll(table.columns, " ", "\t"))
+		table.rows(processes, func(cells ...any) {
+			for _, cell := range cells {
+				fmt.Fprintf(aligned, "%s\t", escape(fmt.Sprint(cell)))
+			}
+			fmt.Fprintln(aligned)
+		})
+	}
+	return aligned.Flush()
+}

@@ -1,0 +1,202 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/weft-rdma/weft/internal/perf"
+	"github.com/weft-rdma/weft/internal/wire/stress"
+)
+
+const loopbackSeconds = 2
+
+type stressFlags struct {
+	options               stress.Options
+	config                perf.StressConfig
+	local, remote         string
+	showParams, histogram bool
+	asJSON, loopback      bool
+}
+
+func newRDSStress() *cobra.Command {
+	var f stressFlags
+	cmd := &cobra.Command{
+		Use:   "rds-stress [flags] {-r ADDR | -s ADDR | --loopback}",
+		Short: "Load a pair of RDS addresses, check every datagram, and measure",
+		Long: `Exchange requests and acks between two ends, either of which may be Oracle's
+rds-stress. The passive end (-r) starts first; the active end (-s) dictates the
+options. The exit status is 0 only if nothing was lost, repeated, reordered or
+corrupted and the peer stayed to the end. Ctrl-C ends the run and prints the summary.`,
+		Example: `  weft rds-stress --loopback                           # both ends here, verified, for 2 s
+  weft rds-stress -r 192.0.2.1                         # the passive end
+  weft rds-stress -s 192.0.2.1 -v -q 64K -d 8 -T 10    # the active end`,
+		Args: exactArgs(0),
+		RunE: func(cmd *cobra.Command, _ []string) error { return f.run(cmd) },
+	}
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.StringVarP(&f.local, "recv-addr", "r", "", "use this local `address`; without -s, wait on it for the active end")
+	flags.StringVarP(&f.remote, "send-addr", "s", "", "be the active end, toward this `address`")
+	flags.Uint16VarP(&f.options.Port, "port", "p", 4000, "TCP control `port`; the tasks bind the RDS ports after it")
+	addLoopbackFlag(cmd, &f.loopback, "recv-addr", "send-addr")
+	addAgreedFlags(flags, &f.options)
+	flags.BoolVarP(&f.options.SummaryOnly, "report-summary", "z", false, "print the summary only")
+	flags.BoolVarP(&f.config.MeasureCPU, "report-cpu", "c", false, "measure the whole machine's CPU use")
+	flags.BoolVar(&f.showParams, "show-params", false, "print the options of the run")
+	flags.BoolVar(&f.histogram, "show-histogram", false, "print a histogram of round-trip times")
+	addJSONFlag(cmd, &f.asJSON)
+	flags.UintVar(&f.config.ConnectRetries, "connect-retries", 0, "dial the passive end this many more `times`, a second apart")
+	addTimeoutFlag(cmd, &f.config.Timeout, defaultTimeout, "fail if a task of the peer is silent for this long")
+	addForeignFlags(cmd, foreignStressFlags()...)
+	return cmd
+}
+
+// addAgreedFlags adds the flags on which both ends must agree, and resets those fields of o.
+func addAgreedFlags(flags *pflag.FlagSet, o *stress.Options) {
+	o.RequestSize, o.AckSize, o.CongestionMonitor = 1024, 0, true
+	flags.VarP((*byteSize)(&o.RequestSize), "req-bytes", "q", "size of a request, up to 1M")
+	flags.VarP((*byteSize)(&o.AckSize), "ack-bytes", "a", "size of an ack (default: the least, 63 for IPv4 and 96 for IPv6)")
+	flags.Uint32VarP(&o.Depth, "depth", "d", 1, "`requests` in flight from each task to each task of the peer")
+	flags.Uint16VarP(&o.Tasks, "tasks", "t", 1, "`number` of tasks at each end, each with its own socket")
+	flags.Uint32VarP(&o.Seconds, "time", "T", 0, fmt.Sprintf("measure for this many `seconds` (default: until Ctrl-C; %d with --loopback)", loopbackSeconds))
+	flags.BoolVarP(&o.Verify, "verify", "v", false, "check payloads as well as headers (default with --loopback)")
+	flags.BoolVarP(&o.OneWay, "one-way", "o", false, "only the active end sends requests")
+	flags.Var((*zeroOrOne)(&o.CongestionMonitor), "use-cong-monitor", "wait for the congestion monitor rather than retry")
+}
+
+func foreignStressFlags() []foreignFlag {
+	const noRDMA = "Weft's RDS has no RDMA transfers; leave it out"
+	return []foreignFlag{
+		tosFlag,
+		{name: "rdma-bytes", shorthand: "D", neutral: "0", refusal: noRDMA},
+		{name: "rdma-buffers", shorthand: "I", neutral: "1", refusal: noRDMA},
+		{name: "rdma-mode", shorthand: "M", neutral: "0", refusal: noRDMA},
+		{name: "rdma-use-once", neutral: "0", refusal: noRDMA},
+		{name: "rdma-use-get-mr", neutral: "0", refusal: noRDMA},
+		{name: "rdma-use-fence", neutral: "1", refusal: noRDMA},
+		{name: "rdma-cache-mrs", neutral: "0", refusal: noRDMA},
+		{name: "rdma-alignment", neutral: "0", refusal: noRDMA},
+		{name: "rdma-key-o-meter", refusal: noRDMA},
+		{name: "async", refusal: "sends have no completion notices; leave it out"},
+		{name: "reset", refusal: "use ss --kill on the TCP connection"},
+		{name: "cancel-sent-to", refusal: "every run cancels what is left when it ends; leave it out"},
+		{name: "abort-after", neutral: "0", refusal: "use timeout --signal KILL"},
+		{name: "trace", shorthand: "V", refusal: "set WEFT_LOG=debug"},
+		{name: "show-perfdata", refusal: "use --json"},
+		{name: "show-outliers", neutral: "none", refusal: "use --show-histogram"},
+		{name: "rtprio", shorthand: "R"},
+		{name: "rdma-use-notify", neutral: "1"},
+		{name: "disable-inq"},
+	}
+}
+
+func (f *stressFlags) run(cmd *cobra.Command) error {
+	printer := newStressPrinter(cmd, f)
+	var result *perf.StressResult
+	var err error
+	switch {
+	case f.loopback:
+		result, err = f.runLoopback(cmd, printer)
+	case f.remote != "":
+		if f.options.Passive, err = resolveHost(f.remote); err == nil {
+			result, err = f.runActive(cmd, printer)
+		}
+	case f.local != "":
+		result, err = f.runPassive(cmd, printer)
+	default:
+		return errors.New("give -r ADDR to wait on that address, -s ADDR to start a run toward it, or --loopback for both ends here")
+	}
+	if result == nil {
+		return err
+	}
+	return errors.Join(err, printer.summary(result, err))
+}
+
+func (f *stressFlags) runLoopback(cmd *cobra.Command, printer *stressPrinter) (*perf.StressResult, error) {
+	given, o := cmd.Flags().Changed, &f.options
+	if !given("verify") {
+		o.Verify = true
+	}
+	if !given("time") {
+		o.Seconds = loopbackSeconds
+	}
+	if !given("port") {
+		o.Port = 0
+	}
+	passive, err := startPeer(nil, "rds-stress", "-r", unusedLoopback().String(), "-p", strconv.Itoa(int(o.Port)), "--timeout", f.config.Timeout.String())
+	if err != nil {
+		return nil, err
+	}
+	o.Passive, o.Port = passive.addr.Addr(), passive.addr.Port()
+	f.local = unusedLoopback().String()
+	result, err := f.runActive(cmd, printer)
+	return result, passive.finish(err)
+}
+
+func (f *stressFlags) runActive(cmd *cobra.Command, printer *stressPrinter) (*perf.StressResult, error) {
+	if hasPort(f.local) {
+		return nil, fmt.Errorf("-r %s has a port; give that with -p", f.local)
+	}
+	o := f.options
+	local, err := resolveSource(f.local, o.Passive)
+	if err != nil {
+		return nil, err
+	}
+	if o.Active = local.Addr(); f.local == "" && o.Active == o.Passive && isLoopback4(o.Passive) {
+		o.Active = unusedLoopback() // both ends bind the same port numbers
+	}
+	if o.AckSize == 0 {
+		o.AckSize = uint32(stress.FamilyOf(o.Passive).HeaderLen())
+	}
+	run, err := perf.DialStress(cmd.Context(), o, f.config)
+	if err != nil {
+		return nil, err
+	}
+	printer.status("connected to %v from %v", netip.AddrPortFrom(o.Passive, o.Port), o.Active)
+	printer.start(run.Options)
+	return run.Run(cmd.Context(), printer.interval)
+}
+
+func (f *stressFlags) runPassive(cmd *cobra.Command, printer *stressPrinter) (*perf.StressResult, error) {
+	host, err := resolveHost(f.local)
+	if err != nil {
+		return nil, err
+	}
+	listener, err := perf.ListenStress(netip.AddrPortFrom(host, f.options.Port), f.config)
+	if err != nil {
+		return nil, err
+	}
+	printer.status("waiting for incoming connection on %v", listener.Addr())
+	announce(cmd, listener.Addr())
+	run, err := listener.Accept(cmd.Context(), func(proposed stress.Options) error { return checkAgreement(cmd.Flags(), proposed) })
+	if err != nil {
+		return nil, err
+	}
+	printer.status("accepted connection from %v", run.Options.Active)
+	printer.start(run.Options)
+	return run.Run(cmd.Context(), printer.interval)
+}
+
+// checkAgreement refuses options that contradict a flag given to the passive end, which would else be silently overruled.
+func checkAgreement(passive *pflag.FlagSet, proposed stress.Options) error {
+	var active pflag.FlagSet
+	var shown stress.Options
+	addAgreedFlags(&active, &shown)
+	shown = proposed // the flags now print the active end's values
+	var conflicts []string
+	passive.Visit(func(ours *pflag.Flag) {
+		if theirs := active.Lookup(ours.Name); theirs != nil && theirs.Value.String() != ours.Value.String() {
+			conflicts = append(conflicts, fmt.Sprintf("%s is %v at the passive end but %v at the active end", flagName(ours), ours.Value, theirs.Value))
+		}
+	})
+	if conflicts != nil {
+		return fmt.Errorf("%s; give both the same, or give options to the active end only", strings.Join(conflicts, ", and "))
+	}
+	return nil
+}

@@ -1,0 +1,50 @@
+package cli
+
+import (
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/weft-rdma/weft/internal/transfer"
+)
+
+func newRecv() *cobra.Command {
+	var timeout time.Duration
+	cmd := &cobra.Command{
+		Use:   "recv [flags] ADDR:PORT",
+		Short: "Write one sender's stream to standard output",
+		Long: `Bind ADDR:PORT, wait for one weft send, and write its stream to standard output.
+The exit status is 0 only if all of it was written. Port 0 picks a port.`,
+		Example: `  weft recv 192.0.2.1:4000 > copy
+  weft recv '[2001:db8::1]:4000' | tar x`,
+		Args: exactArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error { return runRecv(cmd, args[0], timeout) },
+	}
+	addTimeoutFlag(cmd, &timeout, defaultTimeout, "give up on a sender that is gone or unreachable for this long")
+	return cmd
+}
+
+func runRecv(cmd *cobra.Command, address string, timeout time.Duration) error {
+	addr, err := resolveAddrPort(address)
+	if err != nil {
+		return err
+	}
+	endpoint, err := transfer.Listen(addr, timeout)
+	if err != nil {
+		return err
+	}
+	if addr.Port() == 0 && !isLoopbackPeer(cmd) {
+		fmt.Fprintln(cmd.ErrOrStderr(), "listening on", endpoint.Addr())
+	}
+	announce(cmd, endpoint.Addr())
+	signal.Ignore(syscall.SIGPIPE) // live to tell the sender of a closed pipe
+	written, err := transfer.Receive(cmd.Context(), endpoint, os.Stdout)
+	if err != nil {
+		return fmt.Errorf("%w (%d bytes written)", err, written)
+	}
+	return nil
+}
