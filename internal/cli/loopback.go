@@ -47,7 +47,8 @@ func announce(cmd *cobra.Command, addr netip.AddrPort) {
 type peer struct {
 	addr    netip.AddrPort
 	process *exec.Cmd
-	exited  chan error
+	exited  chan struct{}
+	failure error // set before exited is closed
 }
 
 // startPeer runs weft with args and waits for its announcement. A nil stdout discards the peer's output.
@@ -61,7 +62,7 @@ func startPeer(stdout io.Writer, args ...string) (*peer, error) {
 		return nil, err
 	}
 	defer announcement.Close()
-	p := &peer{exited: make(chan error, 1), process: &exec.Cmd{
+	p := &peer{exited: make(chan struct{}), process: &exec.Cmd{
 		Path:        self,
 		Args:        append(append([]string{"weft"}, args...), "--"+peerFlag),
 		Stdout:      stdout,
@@ -90,7 +91,8 @@ func (p *peer) routineRun(started chan<- error) {
 	defer runtime.UnlockOSThread()
 	err := p.process.Start()
 	if started <- err; err == nil {
-		p.exited <- p.process.Wait()
+		p.failure = p.process.Wait()
+		close(p.exited)
 	}
 }
 
@@ -105,8 +107,8 @@ func (p *peer) finish(ours error) error {
 		p.kill()
 		return ours
 	}
-	if err := <-p.exited; err != nil {
-		return fmt.Errorf("the other end failed: %w", err)
+	if <-p.exited; p.failure != nil {
+		return fmt.Errorf("the other end failed: %w", p.failure)
 	}
 	return nil
 }

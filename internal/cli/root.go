@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 )
@@ -59,7 +60,8 @@ func untilSignal(cmd *cobra.Command) context.Context {
 		signals = append(signals, os.Interrupt)
 	}
 	ctx, restore := signal.NotifyContext(cmd.Context(), signals...)
-	context.AfterFunc(ctx, restore)
+	// timeout(1) signals the process and then its group, which must count as one signal.
+	context.AfterFunc(ctx, func() { time.AfterFunc(250*time.Millisecond, restore) })
 	return ctx
 }
 

@@ -66,8 +66,11 @@ func (s *sender) open(ctx context.Context) error {
 // copyFrom sends each read as it comes, so that a slow input is not held back.
 func (s *sender) copyFrom(ctx context.Context, input io.Reader) error {
 	datagram := make([]byte, datagramSize)
-	for ctx.Err() == nil {
+	for {
 		n, readErr := input.Read(datagram[headerLen:])
+		if ctx.Err() != nil {
+			return context.Cause(ctx) // Ctrl-C also ends a pipeline's producer, and that is not the input's end
+		}
 		if n > 0 {
 			frame{kind: kindData, stream: s.stream, position: s.sent.Load()}.append(datagram[:0])
 			if _, err := s.conn.WriteToAddrPort(datagram[:headerLen+n], s.peer); err != nil {
@@ -83,7 +86,6 @@ func (s *sender) copyFrom(ctx context.Context, input io.Reader) error {
 			return readErr
 		}
 	}
-	return nil
 }
 
 // awaitVerdict reads what the receiver says until that settles the transfer.
