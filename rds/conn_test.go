@@ -317,7 +317,7 @@ func TestBadAddressesAndSettingsSayWhatToChange(t *testing.T) {
 }
 
 func TestEnvironmentChoosesTheTransport(t *testing.T) {
-	for value, want := range map[string]string{"": "shm", "on": "shm", "off": "tcp", "OFF ": "tcp", "0": "tcp"} {
+	for value, want := range map[string]string{"": "shm", "on": "shm", "off": "tcp", "OFF\r": "tcp", "0": "tcp"} {
 		t.Setenv("WEFT_SHM", value)
 		p := path{from: newHost(), to: newHost()}
 		a := p.sender(t)

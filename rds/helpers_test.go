@@ -49,8 +49,6 @@ type path struct {
 	config   rds.Config
 }
 
-func (p path) isTCP() bool { return p.config.DisableSharedMemory }
-
 // onEachPath runs a test on shared memory, and on TCP from both sides of the dialling rule.
 func onEachPath(t *testing.T, test func(*testing.T, path)) {
 	t.Run("shm", func(t *testing.T) {

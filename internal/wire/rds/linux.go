@@ -32,7 +32,7 @@ const (
 	FlagRetransmitted = 0x04
 )
 
-// WeftGreeting, in the Ack field of a connection's first congestion map, says
+// WeftGreeting goes in the Ack field of a connection's first congestion map, to say
 // that the sender speaks [Frame]s. Linux neither sets nor reads Ack on TCP.
 const WeftGreeting = 0x57656674_00000001 // "Weft", version 1
 

@@ -1,0 +1,352 @@
+package session
+
+import (
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	wire "github.com/weft-rdma/weft/internal/wire/rds"
+	"github.com/weft-rdma/weft/rds/internal/inbox"
+)
+
+// These tests play the peer by hand.
+
+func linuxMessage(h wire.Header, payload []byte) []byte {
+	h.Len = len(payload)
+	b := make([]byte, wire.HeaderLen, wire.HeaderLen+len(payload))
+	h.Put(b)
+	return append(b, payload...)
+}
+
+func weftFrame(f wire.Frame, payload []byte) []byte {
+	if f.Kind == wire.Data {
+		f.Arg = len(payload)
+	}
+	b := make([]byte, wire.FrameLen, wire.FrameLen+len(payload))
+	f.Put(b)
+	return append(b, payload...)
+}
+
+func greeting(dialect Dialect) []byte {
+	h := wire.Header{Flags: wire.FlagCongestionMap}
+	if dialect == Weft {
+		h.Ack = wire.WeftGreeting
+	}
+	return linuxMessage(h, make([]byte, wire.CongestionMapLen))
+}
+
+// A script drives one host's session, with a peer at port 7.
+type script struct {
+	*host
+	t testing.TB
+}
+
+const peerPort = 7
+
+func newScript(t testing.TB, dialect Dialect) script {
+	s := script{newWorld(rand.New(rand.NewPCG(0, 0)), 1<<20, 1<<20).hosts[0], t}
+	s.reconnect(dialect)
+	return s
+}
+
+func (s script) reconnect(dialect Dialect) {
+	s.session.Disconnected(s.world.now, errors.New("reset"))
+	s.session.Connected(s.world.now)
+	s.feed(greeting(dialect))
+}
+
+func (s script) feed(messages ...[]byte) {
+	s.t.Helper()
+	if err := s.session.Input(s.world.now, slices.Concat(messages...), nil); err != nil {
+		s.t.Fatal(err)
+	}
+}
+
+func (s script) output() (stream []byte) {
+	for s.session.HasOutput() {
+		n := 0
+		for _, segment := range s.session.Output() {
+			stream, n = append(stream, segment.Data...), n+len(segment.Data)
+		}
+		s.session.Wrote(n)
+	}
+	return stream
+}
+
+// linuxOutput returns the headers sent since the last call, without the congestion maps.
+func (s script) linuxOutput() (headers []wire.Header) {
+	for stream := s.output(); len(stream) > 0; {
+		h, err := wire.ParseHeader(stream)
+		if err != nil {
+			s.t.Fatal(err)
+		}
+		if stream = stream[wire.HeaderLen+h.Len:]; h.Flags != wire.FlagCongestionMap {
+			headers = append(headers, h)
+		}
+	}
+	return headers
+}
+
+func (s script) wantQueue(want string) {
+	s.t.Helper()
+	var got strings.Builder
+	for in, m := s.sockets[0].inbox, (inbox.Message{Buf: readBuffer}); !in.Empty(); {
+		in.Take(&m)
+		got.Write(m.Buf[:m.N])
+	}
+	if got.String() != want {
+		s.t.Fatalf("the socket got %q, want %q", got.String(), want)
+	}
+}
+
+func fromLinux(seq uint64, flags uint8, payload string) []byte {
+	return linuxMessage(wire.Header{Sequence: seq, SrcPort: peerPort, DstPort: firstPort, Flags: flags}, []byte(payload))
+}
+
+func fromWeft(kind wire.Kind, seq uint32, payload []byte) []byte {
+	return weftFrame(wire.Frame{Kind: kind, SrcPort: peerPort, DstPort: firstPort, Flow: 9, Seq: seq}, payload)
+}
+
+func TestAStaleFrameFromLinuxLetsNoReplayThrough(t *testing.T) {
+	const again = wire.FlagRetransmitted
+	for name, test := range map[string]struct {
+		stale      []byte
+		afterBreak bool
+	}{
+		"an old datagram":                   {fromLinux(1, 0, "a"), false},
+		"an old pong":                       {linuxMessage(wire.Header{Sequence: 1, DstPort: wire.ProbePort}, nil), false},
+		"a bare acknowledgement":            {linuxMessage(wire.Header{}, nil), false},
+		"an old pong on the new connection": {linuxMessage(wire.Header{Sequence: 1, DstPort: wire.ProbePort}, nil), true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScript(t, Linux)
+			s.feed(fromLinux(1, 0, "a"), fromLinux(2, 0, "b"), fromLinux(3, 0, "c"))
+			if !test.afterBreak {
+				s.feed(test.stale)
+			}
+			s.reconnect(Linux)
+			if test.afterBreak {
+				s.feed(test.stale)
+			}
+			s.feed(fromLinux(2, again, "b"), fromLinux(3, again, "c"), fromLinux(4, again, "d"), fromLinux(6, 0, "e"))
+			s.wantQueue("abcde")
+		})
+	}
+}
+
+func TestAStaleFrameFromWeftLetsNoReplayThrough(t *testing.T) {
+	data := func(seq uint32) []byte { return fromWeft(wire.Data, seq, []byte{'a' + byte(seq)}) }
+	s := newScript(t, Weft)
+	s.feed(fromWeft(wire.Open, 0, nil), data(0), data(1), data(2), data(0), fromWeft(wire.Open, 0, nil), data(1))
+	s.reconnect(Weft)
+	s.feed(fromWeft(wire.Resume, 0, nil), data(0), data(1), data(2), data(3), data(5))
+	s.wantQueue("abcd")
+}
+
+func TestFlowNumbersWrap(t *testing.T) {
+	w := newWorld(rand.New(rand.NewPCG(0, 0)), 1<<20, 1<<20)
+	a, b := w.hosts[0], w.hosts[1]
+	a.write(0, 0, labelLen)
+	w.runSmoothly(time.Second)
+	w.runSmoothly(0)
+
+	const start = 1<<32 - 3
+	sender, r := &w.ledger[0].sender, b.session.weft.receivers[firstPort][firstPort]
+	sender.Accepted, sender.Sent, sender.Acked, r.placed, r.newest = start, start, start, start, start
+	for i := range 6 {
+		a.session.Enqueue(sender, 1)[0] = 'a' + byte(i)
+	}
+	a.send(1 << 30)
+	script{b, t}.feed(a.conn.unacked)
+	script{b, t}.wantQueue("abcdef")
+	w.pass(time.Second)
+	if (script{a, t}).feed(script{b, t}.output()); sender.Acked != start+6 {
+		t.Fatalf("%#x are acknowledged, want %#x", sender.Acked, start+6)
+	}
+}
+
+func TestARestartedLinuxGetsThrough(t *testing.T) {
+	s := newScript(t, Linux)
+	s.feed(fromLinux(500, 0, "a"))
+	s.reconnect(Linux)
+	s.feed(fromLinux(1, 0, "b"), fromLinux(2, 0, "c")[:wire.HeaderLen])
+	s.reconnect(Linux)
+	s.feed(fromLinux(1, wire.FlagRetransmitted, "b"), fromLinux(2, wire.FlagRetransmitted, "c"))
+	s.wantQueue("abc")
+}
+
+func TestLinuxGetsAProbeFirstAndReplaysBeforeNewNumbers(t *testing.T) {
+	s := newScript(t, Linux)
+	want := func(why string, headers ...wire.Header) {
+		t.Helper()
+		if got := s.linuxOutput(); !slices.Equal(got, headers) {
+			t.Fatalf("%s: sent %+v, want %+v", why, got, headers)
+		}
+	}
+	datagram := wire.Header{Sequence: 2, Len: labelLen, SrcPort: firstPort, DstPort: firstPort}
+	s.write(0, 0, labelLen)
+	want("before the probe is answered", wire.Header{Sequence: 1, SrcPort: wire.ProbePort, Paths: 1})
+	s.feed(linuxMessage(wire.Header{Sequence: 1, DstPort: wire.ProbePort, Paths: 8}, nil))
+	want("after", datagram)
+
+	s.reconnect(Linux)
+	s.feed(linuxMessage(wire.Header{Sequence: 2, SrcPort: wire.ProbePort, Paths: 8}, nil))
+	datagram.Flags = wire.FlagRetransmitted
+	want("after a break", datagram, wire.Header{Sequence: 3, DstPort: wire.ProbePort, Paths: 1})
+
+	if s.session.Acknowledged(wire.HeaderLen + 1) {
+		t.Fatal("a datagram was released before its last byte was acknowledged")
+	}
+	if !s.session.Acknowledged(wire.HeaderLen) || s.world.ledger[0].sender.Outstanding() {
+		t.Fatal("a datagram was kept after its last byte was acknowledged")
+	}
+}
+
+func TestAFloodingLinuxPeerIsBarredWithNothingLost(t *testing.T) {
+	s := newScript(t, Linux)
+	payload := string(filler[:wire.MaxPayload])
+	var seq uint64
+	var err error
+	for ; err == nil && seq < 100; seq++ {
+		err = s.session.Input(0, fromLinux(seq+1, 0, payload), nil)
+	}
+	if in := s.sockets[0].inbox; !errors.Is(err, ErrFlood) || !s.session.Barred() || in.Len().Records != int(seq) {
+		t.Fatalf("after %d MiB: error %v, barred %v, %d queued", seq, err, s.session.Barred(), in.Len().Records)
+	}
+	s.wantQueue(strings.Repeat(payload, int(seq)))
+	if s.session.Barred() {
+		t.Fatal("the peer is still barred after the port cleared")
+	}
+}
+
+func TestAPeerThatAsksAndNeverReadsIsDropped(t *testing.T) {
+	for dialect, ping := range map[Dialect]func(int) []byte{
+		Weft:  func(int) []byte { return weftFrame(wire.Frame{Kind: wire.Ping}, nil) },
+		Linux: func(i int) []byte { return linuxMessage(wire.Header{Sequence: uint64(i + 1), SrcPort: peerPort}, nil) },
+	} {
+		s := newScript(t, dialect)
+		var err error
+		for i := 0; err == nil && i < maxControl; i++ {
+			err = s.session.Input(0, ping(i), nil)
+		}
+		if !errors.Is(err, errNotReading) {
+			t.Errorf("%s: got %v", dialect, err)
+		}
+	}
+}
+
+func TestAStalledPeerIsDropped(t *testing.T) {
+	for _, test := range []struct {
+		says  []byte
+		after time.Duration
+		want  error
+	}{
+		{nil, greetingTimeout, errNoGreeting},
+		{greeting(Weft)[:20], greetingTimeout, errNoGreeting},
+		{greeting(Weft)[:100], stallTimeout, errStalled},
+		{slices.Concat(greeting(Linux), fromLinux(1, 0, "cut short")[:50]), stallTimeout, errStalled},
+		{greeting(Weft), time.Minute, nil},
+	} {
+		s := newWorld(rand.New(rand.NewPCG(0, 0)), 1, 1).hosts[0].session
+		s.Connected(0)
+		err := s.Input(0, test.says, nil)
+		now := time.Duration(0)
+		for err == nil && s.Due() != Never {
+			now = s.Due()
+			err = s.Tick(now, now)
+		}
+		if !errors.Is(err, test.want) || err != nil && (now < test.after || now > test.after+time.Second) {
+			t.Errorf("after %d bytes: %v at %v, want %v at %v", len(test.says), err, now, test.want, test.after)
+		}
+	}
+}
+
+func TestAnAcknowledgementOfTheFutureIsRefused(t *testing.T) {
+	s := newScript(t, Weft)
+	s.write(0, 0, labelLen)
+	ack := s.world.ledger[0].sender.header
+	ack.Kind, ack.Arg, ack.Seq = wire.Ack, 0, 1
+	if err := s.session.Input(0, weftFrame(ack, nil), nil); err == nil || s.world.ledger[0].sender.Acked != 0 {
+		t.Fatalf("got %v", err)
+	}
+}
+
+// The receiver starts 10 s after the sender.
+func TestRetriesBackOffUntilThePortIsBound(t *testing.T) {
+	w := newWorld(rand.New(rand.NewPCG(0, 0)), 1<<20, 1<<20)
+	a, b := w.hosts[0], w.hosts[1]
+	b.closeSocket(0)
+	for range 100 {
+		a.write(0, 0, 1000)
+	}
+	for w.now < 10*time.Second {
+		w.runSmoothly(time.Millisecond)
+	}
+	if frames := (b.conn.arrived - len(greeting(Weft))) / wire.FrameLen; frames < 30 || frames > 70 {
+		t.Errorf("%d frames in 10 s, want a retry every quarter second and a heartbeat every second", frames)
+	}
+	b.bind(0)
+	for !w.settled() {
+		w.runSmoothly(time.Millisecond)
+	}
+	if w.audit() != 0 || w.ledger[0].placed != 100 || w.now > 10300*time.Millisecond {
+		t.Errorf("%d arrived by %v", w.ledger[0].placed, w.now)
+	}
+}
+
+func TestAConnectionThatAlwaysBreaksIsNoContact(t *testing.T) {
+	w := newWorld(rand.New(rand.NewPCG(0, 0)), 1<<20, 1<<20)
+	a, b := w.hosts[0], w.hosts[1]
+	a.write(0, 0, 100_000)
+	for !w.settled() && w.now < 2*timeout {
+		w.connect()
+		for range 4 { // room for the greetings and the flow's resumption, never for its datagram
+			for _, h := range w.hosts {
+				h.send(10_000)
+				h.carry(10_000)
+				h.other().receive(10_000, nil)
+			}
+		}
+		w.pass(200 * time.Millisecond)
+		a.disconnect(errors.New("reset"))
+		b.disconnect(errors.New("reset"))
+	}
+	if w.audit() != 1 || w.now < timeout {
+		t.Fatalf("at %v the report is %+v", w.now, w.ledger[0].sender.Report())
+	}
+}
+
+func FuzzInput(f *testing.F) {
+	f.Add(true, uint8(3), slices.Concat(fromWeft(wire.Open, 0, nil), fromWeft(wire.Data, 0, []byte("hello")), fromWeft(wire.End, 0, nil)))
+	f.Add(false, uint8(200), slices.Concat(fromLinux(1, 0, "hello"), linuxMessage(wire.Header{Sequence: 2, DstPort: 1}, nil)))
+	own := newScript(f, Weft)
+	own.write(0, 0, labelLen)
+	answer := own.world.ledger[0].sender.header
+	answer.Kind, answer.Arg = wire.Ack, 0
+	f.Add(true, uint8(15), weftFrame(answer, nil))
+
+	f.Fuzz(func(t *testing.T, isWeft bool, step uint8, stream []byte) {
+		s := newScript(t, map[bool]Dialect{true: Weft, false: Linux}[isWeft])
+		s.write(0, 0, labelLen)
+		for part := range slices.Chunk(stream, 1+int(step)) {
+			offer := &Offer{Inbox: s.sockets[0].inbox, Message: inbox.Message{Buf: readBuffer[:step]}}
+			err := s.session.Input(s.world.now, part, offer)
+			s.session.Withdraw()
+			s.output()
+			s.world.now += 10 * time.Millisecond
+			if err != nil || s.session.Tick(s.world.now, s.world.now) != nil {
+				break
+			}
+		}
+		if sender := &s.world.ledger[0].sender; sender.Acked > sender.Sent || sender.Sent > sender.Accepted {
+			t.Fatalf("%d acknowledged, %d sent, %d accepted", sender.Acked, sender.Sent, sender.Accepted)
+		}
+		if queued := s.sockets[0].inbox.Len().Bytes; queued > 2*len(stream) {
+			t.Fatalf("%d bytes of input queued %d", len(stream), queued)
+		}
+		s.reconnect(Weft)
+	})
+}
