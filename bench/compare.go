@@ -1,0 +1,142 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+)
+
+// A runner is one build of a contender with its job.
+type runner struct {
+	contender
+	job job
+}
+
+// A round is Weft's figure, then each peer's, taken back to back. It makes one
+// pair with whichever peer turns out fastest.
+type round []float64
+
+// A comparison is the outcome of a row that has peers.
+type comparison struct {
+	distance         distance
+	pairs            int
+	peer             int     // the fastest one's index in a round
+	ours, theirs     float64 // medians
+	ratio, low, high float64 // the median and the extremes of the pairs' ratios
+}
+
+// runners returns Weft, then every build of the row's peers.
+func (h *harness) runners(ctx context.Context, r row) ([]runner, error) {
+	var rs []runner
+	for _, e := range append([]entry{r.weft}, r.peers...) {
+		cs, err := h.contenders(ctx, e.contender)
+		if err != nil {
+			return nil, err
+		}
+		for _, c := range cs {
+			if e.as != "" {
+				c.name = e.as
+			}
+			rs = append(rs, runner{c, h.complete(e.job)})
+		}
+	}
+	return rs, nil
+}
+
+// collect runs rounds until want of them agree on the distance of the CPUs, and
+// returns those. On a machine too restless for that it returns fewer.
+func collect(want int, run func(n int) (round, error), probe func() (distance, error)) ([]round, distance, error) {
+	kept := map[distance][]round{}
+	var most distance
+	before, err := probe()
+	if err != nil {
+		return nil, "", err
+	}
+	for n := 0; len(kept[most]) < want && n < 3*want+3; n++ {
+		r, err := run(n)
+		if err != nil {
+			return nil, "", err
+		}
+		after, err := probe()
+		if err != nil {
+			return nil, "", err
+		}
+		if after == before {
+			kept[after] = append(kept[after], r)
+			if len(kept[after]) > len(kept[most]) {
+				most = after
+			}
+		}
+		before = after
+	}
+	if most == "" {
+		return nil, "", errors.New("the CPUs moved between near and far during every pair")
+	}
+	return kept[most], most, nil
+}
+
+func (h *harness) compare(ctx context.Context, rs []runner) (comparison, error) {
+	run := func(n int) (round, error) {
+		r := make(round, len(rs))
+		for _, i := range order(len(rs), n) {
+			s, err := rs[i].run(ctx, rs[i].job)
+			if err != nil {
+				return nil, fmt.Errorf("%s: %w", rs[i].name, err)
+			}
+			if h.verbose {
+				logf("  %s: %s", rs[i].name, rs[i].job.format(s.figure))
+			}
+			r[i] = s.figure
+		}
+		return r, nil
+	}
+	rounds, d, err := collect(h.pairs, run, func() (distance, error) { return h.distance(rs[0].job.Layout) })
+	if err != nil {
+		return comparison{}, err
+	}
+	c := summarize(rounds, rs[0].job.Work == latency)
+	c.distance = d
+	return c, nil
+}
+
+// order is the sequence of round n. Weft, runner 0, goes in the middle, close to
+// every peer, and alternate rounds run backwards so that drift favours nobody.
+func order(runners, n int) []int {
+	var seq []int
+	for i := 1; i < runners; i++ {
+		seq = append(seq, i)
+	}
+	seq = slices.Insert(seq, len(seq)/2, 0)
+	if n%2 == 1 {
+		slices.Reverse(seq)
+	}
+	return seq
+}
+
+// summarize compares Weft with the peer whose median is best. Taking each
+// round's best instead would set Weft against the luckiest of several runs.
+func summarize(rounds []round, lowerIsBetter bool) comparison {
+	each := func(f func(round) float64) []float64 {
+		vs := make([]float64, len(rounds))
+		for i, r := range rounds {
+			vs[i] = f(r)
+		}
+		return vs
+	}
+	c := comparison{pairs: len(rounds), ours: median(each(func(r round) float64 { return r[0] }))}
+	for i := 1; i < len(rounds[0]); i++ {
+		m := median(each(func(r round) float64 { return r[i] }))
+		if i == 1 || (m < c.theirs) == lowerIsBetter {
+			c.peer, c.theirs = i, m
+		}
+	}
+	ratios := each(func(r round) float64 { return r[0] / r[c.peer] })
+	c.ratio, c.low, c.high = median(ratios), slices.Min(ratios), slices.Max(ratios)
+	return c
+}
+
+func median(vs []float64) float64 {
+	s := slices.Sorted(slices.Values(vs))
+	return (s[(len(s)-1)/2] + s[len(s)/2]) / 2
+}

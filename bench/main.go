@@ -1,0 +1,122 @@
+// Bench measures Weft beside its peers and prints the results as Markdown.
+// README.md describes the method, and targets.go lists the rows.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"regexp"
+	"runtime"
+	"slices"
+	"syscall"
+	"time"
+)
+
+func main() {
+	var err error
+	if len(os.Args) == 4 && os.Args[1] == childArg {
+		err = runChild(os.Args[2], os.Args[3])
+	} else {
+		err = run()
+	}
+	if err != nil {
+		logf("bench: %v", err)
+		os.Exit(1)
+	}
+}
+
+// options are the flags that choose what to run; the harness holds the rest.
+type options struct {
+	rows, one string
+	list      bool
+	job       job // for one
+}
+
+func parseFlags(h *harness) (options, error) {
+	var o options
+	flag.StringVar(&o.rows, "rows", "", "run only the rows whose id matches this `regexp`")
+	flag.BoolVar(&o.list, "list", false, "list the rows' ids and run nothing")
+	flag.IntVar(&h.pairs, "pairs", 5, "back-to-back pairs for each row; with -one, runs")
+	flag.DurationVar(&h.duration, "duration", 300*time.Millisecond, "length of a run, after a warm-up of a tenth of it")
+	flag.DurationVar(&h.quiet, "quiet", 5*time.Second, "silence before idle cost is measured")
+	flag.DurationVar(&h.far, "far", 120*time.Nanosecond, "probe time from which the cores count as far (-v shows the probes)")
+	flag.StringVar(&h.profiles, "profile", "", "write CPU profiles of Weft's senders and receivers into this `directory`")
+	flag.BoolVar(&h.verbose, "v", false, "print every run and probe on standard error")
+	free := flag.Bool("unpinned", false, "let the kernel place the processes, as it does a user's programs")
+	cpus := flag.String("cpus", "", "the sender's and the receiver's CPU, as `A,B` (default the first two)")
+	ucx := flag.String("ucx", os.Getenv("BENCH_UCX"), "colon-separated `paths` of more ucx_perftest builds; also $BENCH_UCX")
+
+	flag.StringVar(&o.one, "one", "", "run this `contender` alone: "+contenderNames())
+	flag.StringVar((*string)(&o.job.Transport), "transport", string(shm), "with -one: shm or tcp (net and grpc always use TCP)")
+	flag.StringVar((*string)(&o.job.Work), "work", string(rate), "with -one: latency, rate or batch")
+	flag.IntVar(&o.job.Size, "size", 64, "with -one: message size in `bytes`")
+	flag.StringVar((*string)(&o.job.Layout), "layout", "", "with -one: pinned, unpinned, onecpu or crowded")
+	flag.IntVar(&o.job.Senders, "senders", 1, "with -one weft: goroutines sharing the sending socket")
+	flag.IntVar(&o.job.IdlePeers, "idle", 0, "with -one weft: idle peers at each end")
+	flag.Parse()
+
+	switch {
+	case flag.NArg() > 0:
+		return o, fmt.Errorf("unexpected argument %q; choose rows with -rows", flag.Arg(0))
+	case h.pairs < 1 || h.duration <= 0:
+		return o, errors.New("-pairs and -duration must be positive")
+	}
+	h.layout, h.ucx = pinned, filepath.SplitList(*ucx)
+	if *free {
+		h.layout = unpinned
+	}
+	return o, errors.Join(o.job.check(), h.chooseCPUs(*cpus))
+}
+
+func run() (err error) {
+	h := &harness{found: map[string][]contender{}}
+	o, err := parseFlags(h)
+	if err != nil {
+		return err
+	}
+	rows, err := selectRows(o.rows)
+	if err != nil {
+		return err
+	}
+	if o.list {
+		for _, r := range rows {
+			fmt.Printf("%-22s %s\n", r.id, r.title)
+		}
+		return nil
+	}
+
+	if h.profiles != "" {
+		if err := os.MkdirAll(h.profiles, 0o750); err != nil {
+			return err
+		}
+	}
+	if h.tmp, err = os.MkdirTemp("", "weft-bench"); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, os.RemoveAll(h.tmp)) }()
+	// The probe needs two threads at once, whatever GOMAXPROCS the children inherit.
+	runtime.GOMAXPROCS(max(2, runtime.GOMAXPROCS(0)))
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	if o.one != "" {
+		return h.runAlone(ctx, o.one, o.job)
+	}
+	return h.report(ctx, rows)
+}
+
+func selectRows(pattern string) ([]row, error) {
+	re, err := regexp.Compile(pattern)
+	if err != nil {
+		return nil, fmt.Errorf("-rows: %w", err)
+	}
+	rows := slices.DeleteFunc(allRows(), func(r row) bool { return !re.MatchString(r.id) })
+	if len(rows) == 0 {
+		return nil, fmt.Errorf("no row matches %q; -list shows them", pattern)
+	}
+	return rows, nil
+}
