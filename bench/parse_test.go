@@ -1,6 +1,9 @@
 package main
 
-import "testing"
+import (
+	"os"
+	"testing"
+)
 
 func TestParseUCX(t *testing.T) {
 	const header = "iterations,50.0_percentile_lat,avg_lat,overall_lat,avg_bw,overall_bw,avg_mr,overall_mr\n"
@@ -40,5 +43,11 @@ func TestFormat(t *testing.T) {
 		if got := tc.job.format(tc.figure); got != tc.want {
 			t.Errorf("got %q, want %q", got, tc.want)
 		}
+	}
+}
+
+func TestCPUTimeReadsAProcessClock(t *testing.T) {
+	if d, err := cpuTime(os.Getpid()); d <= 0 || err != nil {
+		t.Errorf("got %v, %v", d, err)
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
@@ -81,7 +80,7 @@ func (g *group) start(argv, env []string, cpus []int) *process {
 			return
 		}
 		if err := cmd.Wait(); err != nil {
-			g.fail(fmt.Errorf("%s: %w", filepath.Base(argv[0]), err))
+			g.fail(fmt.Errorf("process %d: %w", p.pid, err))
 		}
 	})
 	<-started
