@@ -30,10 +30,10 @@ type Conn struct {
 	waiting  waitingReader
 	sources  sourceCache
 
-	writeGate    gate
-	flows        flowTable
-	openMu       sync.Mutex // held to open a flow; taken before any flow's lock
-	localSenders sync.WaitGroup
+	writeGate gate
+	flows     flowTable
+	openMu    sync.Mutex     // held to open a flow; taken before any flow's lock
+	running   sync.WaitGroup // pings, and the goroutines of local flows; added to under openMu
 }
 
 var _ net.PacketConn = (*Conn)(nil)
@@ -110,7 +110,7 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 	}
 	err := errors.Join(c.flows.takeReports(failed)...)
 
-	c.localSenders.Wait()
+	c.running.Wait()
 	process.remove(c)
 	receivedByClosedSockets.Add(c.inbox.Reads)
 	c.node.Release()
@@ -139,9 +139,15 @@ func (c *Conn) Ping(ctx context.Context, addr netip.Addr) (time.Duration, error)
 }
 
 func (c *Conn) ping(ctx context.Context, addr netip.Addr) (time.Duration, error) {
+	c.openMu.Lock()
 	if c.writeGate.isClosed() {
+		c.openMu.Unlock()
 		return 0, net.ErrClosed
 	}
+	c.running.Add(1)
+	defer c.running.Done()
+	c.openMu.Unlock()
+
 	sharedMemory, err := c.route(addr)
 	if err != nil {
 		return 0, err

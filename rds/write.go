@@ -184,7 +184,7 @@ func (c *Conn) flowTo(dst netip.AddrPort) (*flow.Flow, error) {
 	}
 	var f *flow.Flow
 	if sharedMemory {
-		f = local.Open(params, &c.localSenders)
+		f = local.Open(params, &c.running)
 	} else if f, err = c.node.Open(params); err != nil {
 		return nil, err
 	}

@@ -36,6 +36,9 @@ const (
 	greetingTimeout = 5 * time.Second
 	stallTimeout    = 10 * time.Second // in the middle of a frame
 	checkEvery      = 100 * time.Millisecond
+
+	// A check visits every flow, so checks are spaced by this much per flow.
+	checkSpacing = 5 * time.Microsecond
 )
 
 // ErrFlood means that the peer ignores congestion. Input has consumed all it
@@ -88,9 +91,10 @@ type Session struct {
 	known       Dialect // on the last one that got a greeting
 	obstacle    error   // why there is no connection
 
-	now     time.Duration // as of the latest call that was told the time
-	checkAt time.Duration // when the senders and the connection are next examined
-	beatAt  time.Duration // when a heartbeat was last considered
+	now       time.Duration // as of the latest call that was told the time
+	checkAt   time.Duration // when the senders and the connection are next examined
+	restUntil time.Duration // but no sooner than this
+	beatAt    time.Duration // when a heartbeat was last considered
 
 	senders    map[ports]*Sender
 	ready      fifo[*Sender] // those with something to transmit
@@ -187,7 +191,9 @@ func (s *Session) Disconnected(now time.Duration, cause error) {
 }
 
 // Due returns when Tick is next needed.
-func (s *Session) Due() time.Duration { return min(s.checkAt, s.weft.ackAt, s.linux.pollAt) }
+func (s *Session) Due() time.Duration {
+	return min(max(s.checkAt, s.restUntil), s.weft.ackAt, s.linux.pollAt)
+}
 
 func (s *Session) checkBy(t time.Duration) { s.checkAt = min(s.checkAt, t) }
 
@@ -202,10 +208,10 @@ func (s *Session) Tick(now, contact time.Duration) error {
 	if now >= s.linux.pollAt {
 		s.scheduleTCPPoll()
 	}
-	if now < s.checkAt {
+	if now < max(s.checkAt, s.restUntil) {
 		return nil
 	}
-	s.checkAt = Never
+	s.checkAt, s.restUntil = Never, now+checkSpacing*time.Duration(len(s.senders))
 	waiting := s.checkSenders(contact)
 	switch {
 	case s.connected && !s.Up():

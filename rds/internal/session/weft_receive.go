@@ -19,6 +19,8 @@ const (
 	// After a reconnect, flows that have ended count beside their successors for a moment.
 	maxReceivers = 2 * MaxFlows
 
+	inquirySpacing = 200 * time.Microsecond
+
 	// A sender passes its window by at most one run of its queue.
 	floodBytes = window + 2*wire.MaxPayload
 )
@@ -33,6 +35,7 @@ type weftState struct {
 	epoch         uint64 // counts connections
 	sweptEpoch    uint64
 	wantAck       bool
+	nextInquiry   time.Duration
 }
 
 // sendsTo guesses whether the next datagram is for in.
@@ -108,11 +111,8 @@ func (s *Session) receiveOpen(f wire.Frame) error {
 	}
 	in := s.host.Inbox(f.DstPort)
 	switch {
-	case in == nil && s.host.BoundElsewhere(f.DstPort):
-		s.refuse(f, wire.Elsewhere)
-		return nil
 	case in == nil:
-		s.refuse(f, wire.Unbound)
+		s.refuse(f, s.whyUnbound(f.DstPort))
 		return nil
 	case w.receiverCount >= maxReceivers:
 		return fmt.Errorf("the peer opened more than %d flows", MaxFlows)
@@ -129,6 +129,18 @@ func (s *Session) receiveOpen(f wire.Frame) error {
 	w.receiverCount++
 	s.resume(f)
 	return nil
+}
+
+// whyUnbound only improves a message, and costs the host system calls, so a
+// peer that asks about many ports at once gets the plain answer.
+func (s *Session) whyUnbound(port uint16) (reason int) {
+	if s.now >= s.weft.nextInquiry {
+		s.weft.nextInquiry = s.now + inquirySpacing
+		if s.host.BoundElsewhere(port) {
+			return wire.Elsewhere
+		}
+	}
+	return wire.Unbound
 }
 
 func (s *Session) resume(f wire.Frame) {

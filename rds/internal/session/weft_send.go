@@ -78,9 +78,10 @@ func (s *Session) receiveAnswer(f wire.Frame) error {
 	case sender.bound || f.Arg == wire.Unknown:
 		s.End(sender, flow.ErrPeerGone)
 	default:
-		sender.obstacle = flow.ErrUnbound
 		if f.Arg == wire.Elsewhere {
 			sender.obstacle = errElsewhere
+		} else if sender.obstacle == nil {
+			sender.obstacle = flow.ErrUnbound
 		}
 		sender.retryAt = s.now + sender.backoff.Next(flow.MaxRetryDelay)
 		s.checkBy(sender.retryAt)

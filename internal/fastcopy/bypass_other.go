@@ -1,0 +1,7 @@
+//go:build !amd64
+
+package fastcopy
+
+const canBypass = false
+
+func copyBypassing(dst, src []byte) { copy(dst, src) }
