@@ -72,6 +72,20 @@ func TestKernelDatagrams(t *testing.T) {
 	})
 }
 
+// With the higher address the kernel asks once to be dialled, then waits. It
+// sometimes resets that very call, so one attempt is not enough.
+func TestKernelKnockOutlastsFailedDials(t *testing.T) {
+	const failures = 5
+	m := meet(t, lab.Order{HostLower: true})
+	weft, linux := m.weft.Bind(4000, rdsagent.Options{}), m.linux.Bind(5000, rdsagent.Options{})
+	_, server := connection(m.weft.IP, m.linux.IP)
+	refused := m.Host.Refuse(t, server, failures)
+	transfer(t, linux, weft, rdsagent.Stream{Count: 1, Sizes: mixedSizes})
+	if n := refused(); n != failures {
+		t.Errorf("%d dials were refused, want %d", n, failures)
+	}
+}
+
 func TestKernelCongestion(t *testing.T) {
 	eachWay(t, func(t *testing.T, m *meeting, first rdsagent.Stack) {
 		// The two receivers share a byte of the congestion map, and the slow

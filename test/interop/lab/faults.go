@@ -49,13 +49,31 @@ func Partition(t testing.TB, hosts ...*Host) (heal func()) {
 		t.Helper()
 		var dropped int64
 		for _, h := range hosts {
-			dropped += sum(droppedPackets, h.Run(t, "nft", "list table inet partition"))
+			dropped += sum(countedPackets, h.Run(t, "nft", "list table inet partition"))
 			h.Run(t, "nft", "delete table inet partition")
 		}
 		if dropped == 0 {
 			t.Fatal("the partition dropped no packet")
 		}
 	}
+}
+
+// Refuse answers h's next n attempts to connect to server with a RST.
+// It returns a function that counts how many it has refused so far.
+func (h *Host) Refuse(t testing.TB, server netip.AddrPort, n int) (refused func() int) {
+	t.Helper()
+	family := "ip"
+	if server.Addr().Is6() {
+		family = "ip6"
+	}
+	h.Run(t, "nft", fmt.Sprintf(`table inet refuse {
+		chain output {
+			type filter hook output priority 0
+			%s daddr %v tcp dport %d tcp flags == syn numgen inc mod 1000000 < %d counter reject with tcp reset
+		}
+	}`, family, server.Addr(), server.Port(), n))
+	t.Cleanup(func() { h.Run(t, "nft", "delete table inet refuse") })
+	return func() int { return int(sum(countedPackets, h.Run(t, "nft", "list table inet refuse"))) }
 }
 
 // A TCPConn is one end of an established TCP connection, as ss reports it.
@@ -89,7 +107,7 @@ func between(client netip.Addr, server netip.AddrPort) string {
 }
 
 var (
-	droppedPackets = regexp.MustCompile(`counter packets (\d+)`)
+	countedPackets = regexp.MustCompile(`counter packets (\d+)`)
 	movedBytes     = regexp.MustCompile(`bytes_(?:acked|received):(\d+)`)
 )
 
