@@ -77,6 +77,7 @@ type pool struct {
 	free     []*Chunk
 	unused   int // the first so many have not been needed since the last trim
 	trimming bool
+	timer    *time.Timer
 }
 
 func (p *pool) get() *Chunk {
@@ -99,7 +100,11 @@ func (p *pool) put(c *Chunk) {
 	p.free = append(p.free, c)
 	if !p.trimming {
 		p.trimming = true
-		time.AfterFunc(trimEvery, p.trim)
+		if p.timer == nil {
+			p.timer = time.AfterFunc(trimEvery, p.trim)
+		} else {
+			p.timer.Reset(trimEvery)
+		}
 	}
 }
 
@@ -110,7 +115,7 @@ func (p *pool) trim() {
 	clear(p.free[kept:])
 	p.free, p.unused, p.trimming = p.free[:kept], kept, kept > 0
 	if p.trimming {
-		time.AfterFunc(trimEvery, p.trim)
+		p.timer.Reset(trimEvery)
 	}
 	p.mu.Unlock()
 	for _, c := range stale {

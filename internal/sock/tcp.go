@@ -131,9 +131,11 @@ func (t *TCP) Unacknowledged() (int, error) {
 // answer. A peer whose process is stopped or busy owes none: its kernel
 // acknowledges until its window is shut, and then answers the window probes.
 func (t *TCP) Silence() (silence time.Duration, owed bool) {
-	queued, _ := t.Unacknowledged()
-	info, err := unix.GetsockoptTCPInfo(t.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-	if err != nil || queued == 0 {
+	var info unix.TCPInfo // not GetsockoptTCPInfo, which allocates
+	size := uint32(unsafe.Sizeof(info))
+	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(t.fd), unix.IPPROTO_TCP, unix.TCP_INFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	if errno != 0 || info.Unacked == 0 && info.Notsent_bytes == 0 {
 		return 0, false
 	}
 	if windowShut := info.Unacked == 0 && info.Snd_wnd < info.Snd_mss; windowShut && info.Probes < 2 {

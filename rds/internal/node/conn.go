@@ -106,6 +106,9 @@ func (p *peer) serve(tcp *sock.TCP) {
 		tcp.Abort()
 	}
 	p.node.log.Debug("disconnected", "peer", p.addr, "cause", c.cause)
+	if p.session.Up() {
+		p.planRedial()
+	}
 	p.conn, p.writer, p.brokeAt, p.checkAt = nil, writer{}, clock.Now(), session.Never
 	p.session.Disconnected(p.brokeAt, c.cause)
 	p.schedule()

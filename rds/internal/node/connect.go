@@ -25,10 +25,12 @@ const (
 	knockWait   = 50 * time.Millisecond   // for the call back, at least
 	maxIncoming = 8
 
-	// A higher Linux does not knock for the sake of a replay, so after a break
-	// it is redialled for a long time, though slowly, with nothing to send.
-	linuxRedialFor   = time.Hour
-	linuxRedialEvery = 2 * time.Second
+	// A higher Linux knocks only when a program sends, not for what it already
+	// holds, and may reset the first calls back. So it is dialled, though slowly,
+	// until it greets, with nothing to send: after a knock, and after a break.
+	redialAfterKnock = time.Minute
+	redialAfterLinux = time.Hour
+	slowestRedial    = 2 * time.Second
 
 	// A connection that lasted this long is redialled without a pause.
 	steadyAfter = 100 * time.Millisecond
@@ -60,7 +62,7 @@ func (n *Node) accepted(tcp *sock.TCP) {
 	if p.weDial() {
 		tcp.Abort()
 		knocks.Add(1)
-		p.knocked = true
+		p.knocked, p.redialUntil = true, max(p.redialUntil, clock.Now()+redialAfterKnock)
 		// The peer thinks that there is no connection. If we have one, test it.
 		p.session.Heartbeat()
 		p.checkAt = min(p.checkAt, clock.Now()+checkEvery)
@@ -119,7 +121,7 @@ func (p *peer) run() {
 		case p.brokeAt-now >= steadyAfter:
 			backoff = flow.Backoff{}
 		case p.weDial():
-			retryAt += backoff.Next(linuxRedialEvery)
+			retryAt += backoff.Next(slowestRedial)
 		default:
 			retryAt += max(backoff.Next(flow.MaxRetryDelay), knockWait)
 		}
@@ -134,8 +136,15 @@ func (p *peer) run() {
 }
 
 func (p *peer) wanted() bool {
-	owedToLinux := p.weDial() && p.session.Dialect() == session.Linux && clock.Now()-p.brokeAt < linuxRedialFor
-	return p.session.WantsConnection() || p.knocked || len(p.incoming) > 0 || owedToLinux
+	return p.session.WantsConnection() || p.knocked || len(p.incoming) > 0 || clock.Now() < p.redialUntil
+}
+
+// planRedial follows the end of a connection on which the peer greeted.
+func (p *peer) planRedial() {
+	p.redialUntil = 0 // Weft knocks for as long as it needs to
+	if p.weDial() && p.session.Dialect() == session.Linux {
+		p.redialUntil = clock.Now() + redialAfterLinux
+	}
 }
 
 // pause releases mu for d, or until the peer is woken or the node closes.

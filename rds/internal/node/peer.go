@@ -36,11 +36,12 @@ type peer struct {
 	conn    *conn
 	evicted bool
 
-	running  bool        // its goroutine is
-	incoming []*sock.TCP // accepted, and waiting for conn to be read to its end
-	knocked  bool
-	brokeAt  time.Duration
-	connects uint64
+	running     bool        // its goroutine is
+	incoming    []*sock.TCP // accepted, and waiting for conn to be read to its end
+	knocked     bool        // and we have not dialled since
+	redialUntil time.Duration
+	brokeAt     time.Duration
+	connects    uint64
 
 	timer   *time.Timer
 	timerAt time.Duration
