@@ -8,6 +8,7 @@ import (
 	"sync"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
@@ -43,6 +44,11 @@ type Message struct {
 	Buf  []byte         // the datagram to write, or the room to read one into
 	N    int            // set to the number of bytes written or read
 	Addr netip.AddrPort // the destination to write to, or set to the source
+}
+
+// internalMessages views a batch as the transports' type, which must have the same fields for this to compile.
+func internalMessages(messages []Message) []inbox.Message {
+	return unsafe.Slice((*inbox.Message)(unsafe.SliceData(messages)), len(messages))
 }
 
 func newConn(cfg Config, addr netip.AddrPort, rings *local.Receiver) *Conn {

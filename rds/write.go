@@ -33,9 +33,10 @@ func (c *Conn) WriteToAddrPort(p []byte, dst netip.AddrPort) (int, error) {
 	if f := c.flows.cached(dst); f != nil && len(p) <= MaxDatagram {
 		raceRelease()
 		f.Mu.Lock()
-		accepted := c.writeGate.isOpen() && f.Transport.Put(p, false) == flow.Accepted
+		accepted := c.writeGate.isOpen() && f.Transport.Put(p) == flow.Accepted
 		f.Mu.Unlock()
 		if accepted {
+			c.waiting.noteWrite()
 			return len(p), nil
 		}
 	}
@@ -74,17 +75,11 @@ func (c *Conn) writeRun(messages []Message) (n int) {
 	}
 	raceRelease()
 	f.Mu.Lock()
-	for ; n < len(messages) && c.writeGate.isOpen(); n++ {
-		m := &messages[n]
-		if m.Addr != f.Dst || len(m.Buf) > MaxDatagram || f.Transport.Put(m.Buf, true) != flow.Accepted {
-			break
-		}
-		m.N = len(m.Buf)
-	}
-	if n > 0 {
-		f.Transport.Push()
+	if c.writeGate.isOpen() {
+		n = f.Transport.PutRun(internalMessages(messages))
 	}
 	f.Mu.Unlock()
+	c.waiting.noteWrite()
 	return n
 }
 
@@ -109,6 +104,7 @@ func (c *Conn) write(p []byte, dst netip.AddrPort, wait bool) (int, error) {
 		case err != nil:
 			return 0, c.opError("write", dst, err)
 		case !ended:
+			c.waiting.noteWrite()
 			return len(p), nil
 		}
 	}
@@ -122,7 +118,7 @@ func (c *Conn) put(f *flow.Flow, p []byte, wait bool) (ended bool, err error) {
 		if err := c.writeGate.err(); err != nil {
 			return false, err
 		}
-		switch verdict := f.Transport.Put(p, false); {
+		switch verdict := f.Transport.Put(p); {
 		case verdict == flow.Accepted || verdict == flow.Ended:
 			return verdict == flow.Ended, nil
 		case !wait && verdict == flow.Congested:

@@ -15,3 +15,8 @@ func copyBypassing(dst, src []byte) {
 		streamLines(&dst[0], &src[0], lines)
 	}
 }
+
+// PrefetchForWrite starts taking whole cache lines back from other cores.
+//
+//go:noescape
+func PrefetchForWrite(lines []byte)

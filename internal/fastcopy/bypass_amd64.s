@@ -23,3 +23,15 @@ line:
 	// Unlike other stores, these may be overtaken by later ones.
 	SFENCE
 	RET
+
+// func PrefetchForWrite(lines []byte)
+TEXT ·PrefetchForWrite(SB), NOSPLIT, $0-24
+	MOVQ lines_base+0(FP), AX
+	MOVQ lines_len+8(FP), CX
+
+next:
+	BYTE $0x0f; BYTE $0x0d; BYTE $0x08 // PREFETCHW (AX), which Go's assembler lacks
+	ADDQ $64, AX
+	SUBQ $64, CX
+	JG   next
+	RET

@@ -5,3 +5,6 @@ package fastcopy
 const canBypass = false
 
 func copyBypassing(dst, src []byte) { copy(dst, src) }
+
+// PrefetchForWrite does nothing here.
+func PrefetchForWrite([]byte) {}

@@ -9,34 +9,29 @@ const growLimit = 256 << 10
 // A Span measures consecutive records.
 type Span struct{ Records, Bytes int }
 
-// A Run is consecutive whole records in one chunk. Data stays valid while they
-// are queued or the chunk is held.
+// A Run is consecutive whole records in one chunk, which stay valid while they
+// are queued or the chunk is held. It reaches to the end of the chunk, so it may
+// grow with the queue. It is small enough to live in registers.
 type Run struct {
-	Data    []byte
-	Records int
-	Chunk   *Chunk
+	Chunk  *Chunk
+	before Span // the chunk's records that precede it
 }
 
-// Span measures the whole run.
-func (r Run) Span() Span { return Span{r.Records, len(r.Data)} }
+// Data returns the records.
+func (r Run) Data() []byte { return r.Chunk.buf[r.before.Bytes:] }
 
-// A position lies in a chunk, after the records that the Span measures.
-type position struct {
-	chunk *Chunk
-	Span
+// Span measures them.
+func (r Run) Span() Span {
+	return Span{r.Chunk.records - r.before.Records, len(r.Chunk.buf) - r.before.Bytes}
 }
 
 func (s *Span) add(t Span) { s.Records, s.Bytes = s.Records+t.Records, s.Bytes+t.Bytes }
 func (s *Span) sub(t Span) { s.Records, s.Bytes = s.Records-t.Records, s.Bytes-t.Bytes }
 
-func (p *position) run() Run {
-	return Run{p.chunk.buf[p.Bytes:], p.chunk.records - p.Records, p.chunk}
-}
-
 // A Queue is a FIFO of records, with a mark that divides those already sent
 // from the rest. The zero value is empty. It is not safe for concurrent use.
 type Queue struct {
-	head, mark position
+	head, mark Run
 	tail       *Chunk
 	all, sent  Span
 }
@@ -48,16 +43,19 @@ func (q *Queue) Len() Span { return q.all }
 func (q *Queue) Sent() Span { return q.sent }
 
 // Append adds a record of size bytes, at most MaxSize, for the caller to fill.
-func (q *Queue) Append(size int) []byte {
-	c := q.tail
+func (q *Queue) Append(size int) []byte { return q.AppendRun(Span{1, size}) }
+
+// AppendRun is Append for several records, which stay together.
+func (q *Queue) AppendRun(s Span) []byte {
+	c, size := q.tail, s.Bytes
 	if c == nil || cap(c.buf)-len(c.buf) < size {
 		c = take(max(size, min(size+q.all.Bytes, growLimit)))
 		q.link(c)
 	}
 	start := len(c.buf)
 	c.buf = c.buf[:start+size]
-	c.records++
-	q.all.add(Span{1, size})
+	c.records += s.Records
+	q.all.add(s)
 	return c.buf[start:]
 }
 
@@ -69,7 +67,7 @@ func (q *Queue) Adopt(c *Chunk) {
 
 func (q *Queue) link(c *Chunk) {
 	if q.tail == nil {
-		q.head, q.mark = position{chunk: c}, position{chunk: c}
+		q.head, q.mark = Run{Chunk: c}, Run{Chunk: c}
 	} else {
 		q.tail.next = c
 	}
@@ -77,15 +75,15 @@ func (q *Queue) link(c *Chunk) {
 }
 
 // Front returns the first records of a queue that is not empty.
-func (q *Queue) Front() Run { return q.head.run() }
+func (q *Queue) Front() Run { return q.head }
 
 // Drop removes records from the start of Front, sent or not.
 func (q *Queue) Drop(s Span) {
 	q.all.sub(s)
 	q.sent.sub(s)
-	q.head.add(s)
-	if c := q.head.chunk; q.head.Records == c.records {
-		q.head = position{chunk: c.next}
+	q.head.before.add(s)
+	if c := q.head.Chunk; q.head.before.Records == c.records {
+		q.head = Run{Chunk: c.next}
 		if c == q.tail {
 			q.tail = nil
 		}
@@ -108,15 +106,15 @@ func (q *Queue) HasUnsent() bool { return q.sent.Records < q.all.Records }
 
 // Unsent returns the first records after the mark. There must be one.
 func (q *Queue) Unsent() Run {
-	if c := q.mark.chunk; q.mark.Records == c.records {
-		q.mark = position{chunk: c.next}
+	if c := q.mark.Chunk; q.mark.before.Records == c.records {
+		q.mark = Run{Chunk: c.next}
 	}
-	return q.mark.run()
+	return q.mark
 }
 
 // MarkSent moves the mark past records at the start of Unsent.
 func (q *Queue) MarkSent(s Span) {
-	q.mark.add(s)
+	q.mark.before.add(s)
 	q.sent.add(s)
 }
 

@@ -29,10 +29,10 @@ func TestQueueMatchesASliceOfRecords(t *testing.T) {
 		}
 		// part checks a run against the model, and picks some records from its start.
 		part := func(t *rapid.T, run Run, from int) Span {
-			if run.Records == 0 || !bytes.Equal(run.Data, slices.Concat(model[from:from+run.Records]...)) {
-				t.Fatalf("the run of %d records from %d is wrong", run.Records, from)
+			if run.Span().Records == 0 || !bytes.Equal(run.Data(), slices.Concat(model[from:from+run.Span().Records]...)) {
+				t.Fatalf("the run of %d records from %d is wrong", run.Span().Records, from)
 			}
-			return measure(model[from:][:rapid.IntRange(1, run.Records).Draw(t, "records")])
+			return measure(model[from:][:rapid.IntRange(1, run.Span().Records).Draw(t, "records")])
 		}
 		t.Repeat(map[string]func(*rapid.T){
 			"append": func(t *rapid.T) {
@@ -78,8 +78,8 @@ func TestAHeldChunkIsNotReused(t *testing.T) {
 	run := q.Front()
 	defer run.Chunk.Hold().Release()
 	q.Clear()
-	if copy(q.Append(4), "next"); string(run.Data) != "kept" {
-		t.Fatalf("the held record became %q", run.Data)
+	if copy(q.Append(4), "next"); string(run.Data()) != "kept" {
+		t.Fatalf("the held record became %q", run.Data())
 	}
 }
 

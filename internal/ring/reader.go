@@ -24,6 +24,12 @@ func (r *Reader) Peek() (remaining int, ok bool) {
 	return int(word >> 32), uint32(word) == stamp(r.pos)
 }
 
+// IsLast reports whether the record that Peek announced ends its message.
+func (r *Reader) IsLast(remaining int) bool {
+	start := r.offset(r.pos) + headerSize(remaining)
+	return remaining <= min(maxPiece, len(r.data)-start)
+}
+
 // Take consumes the record that Peek announced, copying what fits into dst. It
 // returns the piece's length, which equals remaining at the end of a message.
 // If wake is true, the writer was waiting for room and the caller must wake it.

@@ -100,19 +100,23 @@ func (v *view) Position() uint64 { return v.pos }
 func (v *view) offset(pos uint64) int { return int(pos) & (len(v.data) - 1) }
 
 func (v *view) word(pos uint64) *atomic.Uint64 {
-	return (*atomic.Uint64)(unsafe.Pointer(&v.data[v.offset(pos)]))
+	return (*atomic.Uint64)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(v.data)), v.offset(pos)))
 }
 
 // stamp is never zero, so a fresh or released page holds no record.
 func stamp(pos uint64) uint32 { return uint32(pos/lineSize) | 1<<31 }
 
+func headerSize(remaining int) int {
+	if remaining >= alignedFrom {
+		return lineSize
+	}
+	return wordSize
+}
+
 // piece returns the payload of the record at the current position, when
 // remaining bytes of its message are left, and the position of the next record.
 func (v *view) piece(remaining int) (payload []byte, next uint64) {
-	header := wordSize
-	if remaining >= alignedFrom {
-		header = lineSize
-	}
+	header := headerSize(remaining)
 	start := v.offset(v.pos) + header
 	n := min(remaining, maxPiece, len(v.data)-start)
 	return v.data[start : start+n], v.pos + uint64(header+n+lineSize-1)&^(lineSize-1)

@@ -2,12 +2,18 @@ package ring
 
 import "github.com/weft-rdma/weft/internal/fastcopy"
 
+const (
+	prefetchStep  = 512
+	prefetchAhead = 4 << 10
+)
+
 // A Writer is the producing end of a ring. One goroutine uses it at a time.
 type Writer struct {
 	view
-	limit  uint64 // the reader's last known cursor, plus the ring's size
-	fenced uint32 // target of the fence, on a line that the peer never sees
-	copier fastcopy.Copier
+	limit      uint64 // the reader's last known cursor, plus the ring's size
+	prefetched uint64
+	fenced     uint32 // target of the fence, on a line that the peer never sees
+	copier     fastcopy.Copier
 }
 
 // NewWriter returns the writer of a ring in mem, which starts out zeroed.
@@ -37,7 +43,19 @@ func (w *Writer) Put(rest []byte) (n int, ok bool) {
 	}
 	storeRelease(w.word(w.pos), uint64(len(rest))<<32|uint64(stamp(w.pos)))
 	w.pos = next
+	if next >= w.prefetched {
+		w.prefetch(len(payload))
+	}
 	return len(payload), true
+}
+
+// prefetch takes lines back from the reader's cache ahead of a stream of small
+// records, whose stores would each wait for that.
+func (w *Writer) prefetch(size int) {
+	w.prefetched = w.pos&^(prefetchStep-1) + prefetchStep
+	if ahead := w.prefetched + prefetchAhead; size < fastcopy.MinSize && ahead+prefetchStep <= w.limit {
+		fastcopy.PrefetchForWrite(w.data[w.offset(ahead):][:prefetchStep])
+	}
 }
 
 // refresh reads the reader's cursor and reports whether the ring has room past

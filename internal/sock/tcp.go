@@ -78,7 +78,7 @@ func addrPort(a net.Addr) netip.AddrPort {
 // Read returns 0 and no error if nothing has arrived. After a reset it first
 // returns all that the kernel had acknowledged. p must not be empty.
 func (t *TCP) Read(p []byte) (int, error) {
-	n, _, errno := unix.RawSyscall6(unix.SYS_RECVFROM, uintptr(t.fd),
+	n, _, errno := syscall.RawSyscall6(unix.SYS_RECVFROM, uintptr(t.fd),
 		uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), unix.MSG_DONTWAIT, 0, 0)
 	if errno == 0 && n == 0 {
 		return 0, io.EOF
@@ -102,11 +102,33 @@ func (v *Vector) Reset() {
 	*v = (*v)[:0]
 }
 
+// join copies the vector into dst and returns its length, or 0 if it does not fit.
+func (v Vector) join(dst []byte) (n int) {
+	for _, part := range v {
+		if int(part.Len) > len(dst)-n {
+			return 0
+		}
+		n += copy(dst[n:], unsafe.Slice(part.Base, part.Len))
+	}
+	return n
+}
+
+const (
+	joinBelow = 512
+	sendFlags = unix.MSG_DONTWAIT | unix.MSG_NOSIGNAL
+)
+
 // Write sends as much as the kernel has room for, which may be nothing. v must not be empty.
 func (t *TCP) Write(v Vector) (int, error) {
+	// The kernel takes longer to fetch a vector than we take to join a short one.
+	var joined [joinBelow]byte
+	if n := v.join(joined[:]); n > 0 {
+		sent, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(t.fd),
+			uintptr(unsafe.Pointer(&joined)), uintptr(n), sendFlags, 0, 0)
+		return result(sent, errno)
+	}
 	msg := unix.Msghdr{Iov: &v[0], Iovlen: uint64(len(v))}
-	n, _, errno := unix.RawSyscall(unix.SYS_SENDMSG, uintptr(t.fd),
-		uintptr(unsafe.Pointer(&msg)), unix.MSG_DONTWAIT|unix.MSG_NOSIGNAL)
+	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(t.fd), uintptr(unsafe.Pointer(&msg)), sendFlags)
 	return result(n, errno)
 }
 

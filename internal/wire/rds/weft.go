@@ -82,14 +82,17 @@ func (f *Frame) Put(b []byte) {
 	be.PutUint64(b, uint64(f.Kind)<<56|uint64(f.Arg)<<32|uint64(f.SrcPort)<<16|uint64(f.DstPort))
 }
 
-// Starts reports whether b starts with a whole Data frame that equals f in all
-// but length, and returns that length.
-func (f *Frame) Starts(b []byte) (payloadLen int, ok bool) {
-	if len(b) < FrameLen {
-		return 0, false
+// Run measures the whole Data frames at the start of b that belong to f's flow
+// and are numbered consecutively from f.Seq.
+func (f *Frame) Run(b []byte) (frames, bytes int) {
+	ports, seq := uint32(f.SrcPort)<<16|uint32(f.DstPort), f.Seq
+	for rest := b; len(rest) >= FrameLen; rest = b[bytes:] {
+		n := PayloadLen(rest)
+		if Kind(rest[0]) != Data || n > min(len(rest)-FrameLen, MaxPayload) ||
+			be.Uint32(rest[4:]) != ports || be.Uint32(rest[8:]) != f.Flow || be.Uint32(rest[12:]) != seq {
+			break
+		}
+		frames, bytes, seq = frames+1, bytes+FrameLen+n, seq+1
 	}
-	n := PayloadLen(b)
-	return n, Kind(b[0]) == Data && n <= min(len(b)-FrameLen, MaxPayload) &&
-		be.Uint32(b[4:]) == uint32(f.SrcPort)<<16|uint32(f.DstPort) &&
-		be.Uint64(b[8:]) == uint64(f.Flow)<<32|uint64(f.Seq)
+	return frames, bytes
 }

@@ -104,9 +104,16 @@ func FuzzParseFrame(f *testing.F) {
 	f.Add(unhex(f, weftData+"0102030405"))
 	f.Fuzz(func(t *testing.T, b []byte) {
 		frame, err := ParseFrame(b)
-		n, starts := frame.Starts(b)
-		if whole := err == nil && frame.Kind == Data && len(b) >= FrameLen+frame.Arg; starts != whole || starts && n != frame.Arg {
-			t.Fatalf("Starts gave %d, %v for %+v, %v", n, starts, frame, err)
+		frames, rest := 0, b
+		for want := frame; ; frames, want.Seq = frames+1, want.Seq+1 {
+			next, err := ParseFrame(rest)
+			if want.Arg = next.Arg; err != nil || next != want || next.Kind != Data || len(rest) < FrameLen+next.Arg {
+				break
+			}
+			rest = rest[FrameLen+next.Arg:]
+		}
+		if n, size := frame.Run(b); n != frames || size != len(b)-len(rest) {
+			t.Fatalf("Run found %d frames in %d bytes, want %d in %d", n, size, frames, len(b)-len(rest))
 		}
 		put := make([]byte, FrameLen)
 		if frame.Put(put); err == nil && !bytes.HasPrefix(b, put) {

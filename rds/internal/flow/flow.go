@@ -13,6 +13,9 @@ import (
 
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/records"
+	"github.com/weft-rdma/weft/internal/spin"
+	wire "github.com/weft-rdma/weft/internal/wire/rds"
+	"github.com/weft-rdma/weft/rds/internal/inbox"
 )
 
 // Why flows fail.
@@ -57,9 +60,11 @@ type Owner interface {
 // A Transport carries one flow. It is called with the flow's lock held, and may
 // release it for a while.
 type Transport interface {
-	// Put takes a copy of p if it can. With more set, it may hold it until Push.
-	Put(p []byte, more bool) Verdict
-	Push()
+	// Put takes a copy of p if it can.
+	Put(p []byte) Verdict
+	// PutRun takes the first messages that are [Flow.Suits] and need no waiting,
+	// which may be none, sets their N, and returns how many.
+	PutRun(messages []inbox.Message) int
 	// Solicit asks the receiver for room, or else to acknowledge all, and polls
 	// briefly. If it reports no news, that will come through [Flow.Changed].
 	Solicit(all bool) bool
@@ -82,7 +87,7 @@ type Params struct {
 // A Flow is embedded by each transport's sender. Mu guards all but Params.
 type Flow struct {
 	Params
-	Mu        *sync.Mutex
+	Mu        *spin.Mutex
 	Transport Transport
 
 	Queue                 records.Queue // datagrams that only this process holds, or may have to send again
@@ -97,7 +102,7 @@ type Flow struct {
 }
 
 // Init prepares a flow that is guarded by mu.
-func (f *Flow) Init(p Params, mu *sync.Mutex, t Transport) {
+func (f *Flow) Init(p Params, mu *spin.Mutex, t Transport) {
 	f.Params, f.Mu, f.Transport, f.changed.L = p, mu, t, mu
 }
 
@@ -114,6 +119,9 @@ func (f *Flow) Admit() Verdict {
 	}
 	return Accepted
 }
+
+// Suits reports whether m is a datagram for this flow.
+func (f *Flow) Suits(m *inbox.Message) bool { return m.Addr == f.Dst && len(m.Buf) <= wire.MaxPayload }
 
 // Outstanding reports whether any datagram awaits its acknowledgement.
 func (f *Flow) Outstanding() bool { return f.Acked < f.Accepted }

@@ -2,13 +2,14 @@
 package inbox
 
 import (
-	"encoding/binary"
 	"net/netip"
-	"sync"
 	"sync/atomic"
 
+	"github.com/weft-rdma/weft/internal/fifo"
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/records"
+	"github.com/weft-rdma/weft/internal/spin"
+	wire "github.com/weft-rdma/weft/internal/wire/rds"
 )
 
 // Overshoot is how far past its limit the queue takes datagrams that were
@@ -16,34 +17,45 @@ import (
 // their senders, so the bound holds for any number of them.
 const Overshoot = 8 << 20
 
-// A record is the payload's length, the source port and address, and the
-// payload. The header counts as queued, so that empty datagrams congest too.
-const headerLen = 24
+// A record is a Data frame, of whose header only the length is used, so that a
+// run of them from TCP is queued with one copy. The header counts as queued, so
+// that empty datagrams congest too.
+const headerLen = wire.FrameLen
+
+// A source is where so many consecutive records came from.
+type source struct {
+	addr    netip.AddrPort
+	records int
+}
 
 // Below this size copying a datagram beats keeping the chunk it was assembled in.
 const adoptFrom = 128 << 10
 
 var congestions = inspect.RDSCounters.New("recv_port_congested")
 
-// A Message is a reader's buffer and what arrived in it. N is the datagram's
-// whole length, even if Buf is shorter.
+// A Message is a datagram to write, or a reader's buffer and what arrived in it.
+// N is the datagram's whole length, even if Buf is shorter.
 type Message struct {
 	Buf  []byte
 	N    int
 	Addr netip.AddrPort
 }
 
+// Truncated reports whether the datagram that was read did not fit.
+func (m *Message) Truncated() bool { return m.N > len(m.Buf) }
+
 // An Inbox holds the datagrams that have been placed and not yet read. Methods
 // need Mu held unless they say otherwise.
 type Inbox struct {
-	Mu    sync.Mutex
+	Mu    spin.Mutex
 	Reads uint64 // datagrams that the socket's readers took, from here or not
 
-	queue  records.Queue
-	limit  int
-	closed bool
-	parked bool
-	wake   chan struct{}
+	queue   records.Queue
+	sources fifo.Queue[source]
+	limit   int
+	closed  bool
+	parked  bool
+	wake    chan struct{}
 
 	congested    atomic.Bool
 	onCongestion func()
@@ -76,17 +88,23 @@ func (in *Inbox) Closed() bool { return in.closed }
 // Cost is what a datagram adds to the queue.
 func Cost(size int) int { return headerLen + size }
 
-func putHeader(record []byte, from netip.AddrPort) {
-	binary.LittleEndian.PutUint64(record, uint64(len(record)-headerLen)|uint64(from.Port())<<32)
-	*(*[16]byte)(record[8:]) = from.Addr().As16()
+func putHeader(record []byte) {
+	header := wire.Frame{Kind: wire.Data, Arg: len(record) - headerLen}
+	header.Put(record)
 }
 
-// Append places a datagram of size bytes, which the caller fills before unlocking.
-func (in *Inbox) Append(from netip.AddrPort, size int) []byte {
-	record := in.queue.Append(Cost(size))
-	putHeader(record, from)
-	in.grew()
-	return record[headerLen:]
+// Place queues a copy of one datagram.
+func (in *Inbox) Place(from netip.AddrPort, payload []byte) {
+	record := in.queue.Append(Cost(len(payload)))
+	putHeader(record)
+	copy(record[headerLen:], payload)
+	in.grew(from, 1)
+}
+
+// PlaceFrames queues a copy of count whole Data frames, of at most [records.MaxSize] bytes in all.
+func (in *Inbox) PlaceFrames(from netip.AddrPort, frames []byte, count int) {
+	copy(in.queue.AppendRun(records.Span{Records: count, Bytes: len(frames)}), frames)
+	in.grew(from, count)
 }
 
 // An Assembly is memory for a datagram that arrives in parts. The zero value has none.
@@ -112,17 +130,22 @@ func (a *Assembly) Discard() {
 // Adopt places a finished assembly, and leaves a without memory.
 func (in *Inbox) Adopt(from netip.AddrPort, a *Assembly) {
 	if payload := a.Payload(); len(payload) < adoptFrom {
-		copy(in.Append(from, len(payload)), payload)
+		in.Place(from, payload)
 		a.Discard()
 		return
 	}
-	putHeader(a.chunk.Bytes(), from)
+	putHeader(a.chunk.Bytes())
 	in.queue.Adopt(a.chunk)
 	a.chunk = nil
-	in.grew()
+	in.grew(from, 1)
 }
 
-func (in *Inbox) grew() {
+func (in *Inbox) grew(from netip.AddrPort, count int) {
+	if all := in.sources.All(); len(all) > 0 && all[len(all)-1].addr == from {
+		all[len(all)-1].records += count
+	} else {
+		in.sources.Push(source{from, count})
+	}
 	if in.Excess() > 0 && !in.Congested() {
 		congestions.Add(1)
 		in.setCongested(true)
@@ -135,23 +158,36 @@ func (in *Inbox) setCongested(congested bool) {
 	in.onCongestion()
 }
 
-// Take moves the oldest datagram into m. The queue must not be empty.
-func (in *Inbox) Take(m *Message) {
-	record := in.queue.Front().Data
-	word := binary.LittleEndian.Uint64(record)
-	m.N = int(uint32(word))
-	m.Addr = netip.AddrPortFrom(netip.AddrFrom16([16]byte(record[8:])).Unmap(), uint16(word>>32))
-	copy(m.Buf, record[headerLen:Cost(m.N)])
-	in.queue.Drop(records.Span{Records: 1, Bytes: Cost(m.N)})
+// Take moves one or more of the oldest datagrams into messages, stopping after
+// one that is truncated, and returns how many. Neither may be empty.
+func (in *Inbox) Take(messages []Message) int {
+	run, from := in.queue.Front(), &in.sources.All()[0]
+	var taken records.Span
+	data := run.Data()
+	for i := range min(len(messages), run.Span().Records, from.records) {
+		m, record := &messages[i], data[taken.Bytes:]
+		m.N, m.Addr = wire.PayloadLen(record), from.addr
+		copy(m.Buf, record[headerLen:Cost(m.N)])
+		if taken.Records, taken.Bytes = i+1, taken.Bytes+Cost(m.N); m.Truncated() {
+			break
+		}
+	}
+	if from.records -= taken.Records; from.records == 0 {
+		in.sources.Pop()
+	}
+	in.Reads += uint64(taken.Records)
+	in.queue.Drop(taken)
 	if in.Congested() && 2*in.queue.Len().Bytes < in.limit {
 		in.setCongested(false)
 	}
+	return taken.Records
 }
 
 // Close discards the queue, which clears the port.
 func (in *Inbox) Close() {
 	in.closed = true
 	in.queue.Clear()
+	in.sources = fifo.Queue[source]{}
 	if in.Congested() {
 		in.setCongested(false)
 	}

@@ -145,23 +145,34 @@ func (l *link) corrupt(remaining int) {
 	l.receiver.remove(l)
 }
 
-// read handles the record that Peek announced, and reports whether m now holds
-// a datagram. If not, the inbox may.
-func (l *link) read(m *inbox.Message, size int) bool {
+// isPlain reports whether the record that Peek announced is a whole datagram that fits m.
+func (l *link) isPlain(m *inbox.Message, size int) bool {
+	return size <= len(m.Buf) && l.ring.IsLast(size) && !l.partial.Exists()
+}
+
+func (l *link) readPlain(m *inbox.Message, size int) {
+	if _, wake := l.ring.Take(m.Buf, size); wake {
+		l.bell.Ring()
+	}
+	l.deliver(m, size)
+}
+
+func (l *link) deliver(m *inbox.Message, size int) {
+	m.N, m.Addr, l.misses = size, l.from, 0
+	l.receiver.burst += size + turnCost
+	l.receiver.inbox.Reads++
+}
+
+// readPieces handles any other record, and reports whether m now holds a
+// datagram. It copies the pieces into m as the sender writes them. If the sender
+// pauses, or m is too short, the datagram is put together for the inbox instead.
+func (l *link) readPieces(m *inbox.Message, size int) bool {
 	if l.partial.Exists() || size > min(len(m.Buf), wire.MaxPayload) {
+		l.receiver.burst += size
 		l.assemble(size)
 		return false
 	}
-	if n := l.take(m.Buf, size); n < size && !l.readPieces(m.Buf[:size], n) {
-		return false
-	}
-	m.N, m.Addr = size, l.from
-	return true
-}
-
-// readPieces fills buf from byte filled on, as the sender writes. If the sender
-// pauses, the part so far moves out of the reader's buffer and its way.
-func (l *link) readPieces(buf []byte, filled int) bool {
+	buf, filled := m.Buf[:size], 0
 	var giveUpAt time.Duration
 	for filled < len(buf) {
 		remaining, ok := l.ring.Peek()
@@ -181,6 +192,7 @@ func (l *link) readPieces(buf []byte, filled int) bool {
 			return false
 		}
 	}
+	l.deliver(m, size)
 	return true
 }
 

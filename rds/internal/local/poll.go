@@ -22,29 +22,45 @@ const (
 func (r *Receiver) Busy() bool { return len(r.active) > 0 }
 
 // Read looks once at each active ring, and reports whether m holds a datagram.
-// If not, one may have gone to the inbox, which must be empty beforehand.
+// It stops while the inbox has any, since those left the rings earlier.
 func (r *Receiver) Read(m *inbox.Message) bool {
-	for untried := len(r.active); untried > 0 && len(r.active) > 0; {
+	for untried := len(r.active); untried > 0 && r.inbox.Empty(); {
 		if r.burst >= turnBytes || r.turn >= len(r.active) {
-			r.nextTurn()
+			if r.nextTurn(); len(r.active) == 0 {
+				break
+			}
 		}
 		l := r.active[r.turn]
 		size, ok := l.ring.Peek()
-		if !ok {
+		switch {
+		case !ok:
 			untried--
 			r.missed(l)
-			continue
-		}
-		l.misses = 0
-		r.burst += size + turnCost
-		if l.read(m, size) {
+		case l.isPlain(m, size):
+			l.readPlain(m, size)
 			return true
-		}
-		if !r.inbox.Empty() {
-			break
+		case l.readPieces(m, size):
+			return true
 		}
 	}
 	return false
+}
+
+// ReadRun continues with the ring that Read last looked at, for as long as that
+// is simple, and returns how many messages it filled.
+func (r *Receiver) ReadRun(messages []inbox.Message) int {
+	if r.turn >= len(r.active) || !r.inbox.Empty() {
+		return 0
+	}
+	l := r.active[r.turn]
+	for i := range messages {
+		size, ok := l.ring.Peek()
+		if !ok || r.burst >= turnBytes || !l.isPlain(&messages[i], size) {
+			return i
+		}
+		l.readPlain(&messages[i], size)
+	}
+	return len(messages)
 }
 
 func (r *Receiver) nextTurn() {

@@ -15,6 +15,7 @@ import (
 	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/spin"
 	"github.com/weft-rdma/weft/rds/internal/flow"
+	"github.com/weft-rdma/weft/rds/internal/inbox"
 )
 
 // What does not fit into the ring waits in the flow's queue, the backlog, as a
@@ -31,7 +32,7 @@ const (
 // A sender is a flow to a socket of this host. mu guards all of it.
 type sender struct {
 	flow.Flow
-	mu     sync.Mutex
+	mu     spin.Mutex
 	cancel context.CancelFunc // ends its goroutine
 
 	// Valid while the flow is Open.
@@ -124,33 +125,66 @@ func (s *sender) handshake(c *net.UnixConn, bell *shm.Doorbell) error {
 	return nil
 }
 
-func (s *sender) Put(p []byte, more bool) flow.Verdict {
-	written := 0
-	if !s.Open || s.ring.Flags() != 0 || s.Congested || s.Queue.Len().Records > 0 {
+// isClear reports whether a datagram may go straight into the ring.
+func (s *sender) isClear() bool {
+	return s.Open && s.ring.Flags() == 0 && !s.Congested && s.Queue.Len().Records == 0
+}
+
+func (s *sender) Put(p []byte) flow.Verdict {
+	if !s.isClear() {
 		if verdict := s.catchUp(); verdict != flow.Accepted {
 			return verdict
 		}
-	}
-	s.Accepted++
-	if s.Open && s.Queue.Len().Records == 0 {
-		n, ok := s.ring.Put(p)
-		if written = n; !ok || n < len(p) {
-			written, ok = s.write(p, written, true)
-		}
-		if ok {
-			s.Sent++
-			if !more {
-				s.Push()
-			}
+		if !s.isClear() {
+			s.Accepted++
+			s.keep(p, 0)
 			return flow.Accepted
 		}
-		s.begun = written
 	}
+	s.Accepted++
+	if n, ok := s.ring.Put(p); ok && n == len(p) {
+		s.Sent++
+	} else {
+		s.putRest(p, n)
+	}
+	s.commit()
+	return flow.Accepted
+}
+
+func (s *sender) PutRun(messages []inbox.Message) (count int) {
+	for isClear := s.isClear(); isClear && count < len(messages) && s.Suits(&messages[count]); count++ {
+		m := &messages[count]
+		m.N = len(m.Buf)
+		s.Accepted++
+		if n, ok := s.ring.Put(m.Buf); ok && n == m.N {
+			s.Sent++
+		} else {
+			s.putRest(m.Buf, n)
+			isClear = s.isClear()
+		}
+	}
+	if count > 0 {
+		s.commit()
+	}
+	return count
+}
+
+// putRest finishes a datagram that takes several pieces, or found the ring full.
+func (s *sender) putRest(p []byte, written int) {
+	if written, done := s.write(p, written, true); done {
+		s.Sent++
+	} else {
+		s.begun = written
+		s.keep(p, written)
+	}
+}
+
+// keep adds p to the backlog. Its first written bytes are not needed again.
+func (s *sender) keep(p []byte, written int) {
 	record := s.Queue.Append(backlogHeader + len(p))
 	binary.LittleEndian.PutUint32(record, uint32(len(p)))
 	copy(record[backlogHeader+written:], p[written:])
 	s.ask(ring.WantSpace)
-	return flow.Accepted
 }
 
 // catchUp is the slow start of Put. It empties the backlog if the reader keeps
@@ -170,7 +204,7 @@ func (s *sender) catchUp() flow.Verdict {
 // and whether that is all. If patient, it polls briefly whenever the ring is full.
 func (s *sender) write(p []byte, written int, patient bool) (int, bool) {
 	for {
-		s.Push() // the reader can start on the pieces so far
+		s.commit() // the reader can start on the pieces so far
 		n, ok := s.ring.Put(p[written:])
 		if written += n; ok && written == len(p) {
 			return written, true
@@ -185,7 +219,7 @@ func (s *sender) write(p []byte, written int, patient bool) (int, bool) {
 func (s *sender) pump(patient bool) {
 	before := s.Sent
 	for s.Queue.Len().Records > 0 {
-		record := s.Queue.Front().Data
+		record := s.Queue.Front().Data()
 		size := backlogHeader + int(binary.LittleEndian.Uint32(record))
 		var done bool
 		if s.begun, done = s.write(record[backlogHeader:size], s.begun, patient); !done {
@@ -197,15 +231,12 @@ func (s *sender) pump(patient bool) {
 		s.Sent++
 	}
 	if s.Sent != before {
-		s.Push()
+		s.commit()
 		s.Changed()
 	}
 }
 
-func (s *sender) Push() {
-	if !s.Open {
-		return
-	}
+func (s *sender) commit() {
 	if s.ring.Commit() {
 		s.bell.Ring()
 	}

@@ -6,12 +6,12 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
-	"sync"
 	"time"
 
 	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/sock"
+	"github.com/weft-rdma/weft/internal/spin"
 	"github.com/weft-rdma/weft/rds/internal/flow"
 	"github.com/weft-rdma/weft/rds/internal/session"
 )
@@ -31,7 +31,7 @@ type peer struct {
 	addr netip.Addr
 	wake chan struct{} // for its goroutine: something that it waits for has changed
 
-	mu      sync.Mutex
+	mu      spin.Mutex
 	session *session.Session
 	conn    *conn
 	evicted bool

@@ -9,6 +9,7 @@ import (
 	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/flow"
+	"github.com/weft-rdma/weft/rds/internal/inbox"
 	"github.com/weft-rdma/weft/rds/internal/session"
 )
 
@@ -18,7 +19,10 @@ import (
 const (
 	inlineWrites = 4
 	burstGap     = 10 * time.Microsecond
-	gatherBytes  = 256 << 10
+
+	// Just under three of the kernel's 64 KiB segments. Just over a multiple, the
+	// short last segment costs a third of the throughput.
+	gatherBytes = 176 << 10
 
 	// From this size a datagram is written from the caller's buffer, and copied
 	// for replay while the peer is already reading it.
@@ -66,31 +70,47 @@ func (n *Node) Open(params flow.Params) (*flow.Flow, error) {
 
 func (s *sender) Name() string { return "tcp" }
 
-func (s *sender) Put(datagram []byte, more bool) flow.Verdict {
-	if verdict := s.Admit(); verdict != flow.Accepted {
-		return verdict
+func (s *sender) Put(datagram []byte) flow.Verdict {
+	verdict := s.Admit()
+	if verdict == flow.Accepted && !s.enqueue(datagram) {
+		s.push()
 	}
+	return verdict
+}
+
+func (s *sender) PutRun(messages []inbox.Message) (count int) {
+	written := true
+	for ; count < len(messages) && s.Suits(&messages[count]) && s.Admit() == flow.Accepted; count++ {
+		m := &messages[count]
+		m.N = len(m.Buf)
+		if written = s.enqueue(m.Buf); written {
+			return count + 1 // the lock was released, so the socket may be closing
+		}
+	}
+	if !written {
+		s.push()
+	}
+	return count
+}
+
+// enqueue accepts a datagram, and reports whether it was time to write.
+func (s *sender) enqueue(datagram []byte) (written bool) {
 	p := s.peer
 	slot := p.session.Enqueue(&s.Sender, len(datagram))
 	p.gathered += wire.FrameLen + len(datagram)
 	if len(datagram) >= writeThroughFrom {
 		p.write(slot, datagram)
-		p.schedule()
-		s.collectAcks()
-		return flow.Accepted
-	}
-	copy(slot, datagram)
-	if p.gathered >= gatherBytes {
+	} else if copy(slot, datagram); p.gathered >= gatherBytes && p.canWrite() {
 		p.write(nil, nil)
-		p.schedule()
-		s.collectAcks()
-	} else if !more {
-		s.Push()
+	} else {
+		return false
 	}
-	return flow.Accepted
+	p.schedule()
+	s.collectAcks()
+	return true
 }
 
-func (s *sender) Push() {
+func (s *sender) push() {
 	p := s.peer
 	if !p.scheduled && p.canWrite() {
 		p.writeOrDefer()

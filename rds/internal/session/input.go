@@ -16,6 +16,8 @@ type Offer struct {
 	Taken   bool
 }
 
+func (o *Offer) isFor(in *inbox.Inbox) bool { return o != nil && !o.Taken && o.Inbox == in }
+
 // input is the progress through the message that is arriving.
 type input struct {
 	header    [wire.HeaderLen]byte // one that came in parts
@@ -75,8 +77,8 @@ func (s *Session) inputHeader(b []byte, offer *Offer) (rest []byte, err error) {
 	need := wire.HeaderLen
 	if s.speaking == Weft {
 		need = wire.FrameLen
-		if s.in.headerLen == 0 && (offer == nil || offer.Taken || !s.weft.sendsTo(offer.Inbox)) {
-			if b = s.placeRun(b); len(b) == 0 {
+		if s.in.headerLen == 0 {
+			if b = s.placeRun(b, offer); len(b) == 0 {
 				return nil, nil
 			}
 		}
@@ -102,7 +104,7 @@ func (s *Session) afterInput() error {
 		s.checkBy(s.now + time.Second)
 	}
 	switch {
-	case s.out.control.Len().Bytes+s.linux.notices.len()*wire.HeaderLen > maxControl:
+	case s.out.control.Len().Bytes+s.linux.notices.Len()*wire.HeaderLen > maxControl:
 		return errNotReading
 	case s.in.flooded:
 		return ErrFlood
@@ -137,7 +139,7 @@ func (s *Session) Body(offer *Offer) []byte {
 }
 
 func (in *input) suits(offer *Offer) bool {
-	if offer == nil || offer.Taken || offer.Inbox != in.to || len(offer.Message.Buf) < in.size {
+	if !offer.isFor(in.to) || len(offer.Message.Buf) < in.size {
 		return false
 	}
 	in.to.Mu.Lock()
@@ -196,7 +198,7 @@ func (s *Session) place(tolerance int) (placed bool, excess int) {
 	case in.assembly.Exists():
 		in.to.Adopt(in.from, &in.assembly)
 	default:
-		in.to.Append(in.from, 0)
+		in.to.Place(in.from, nil)
 	}
 	s.Received++
 	return true, excess

@@ -3,6 +3,7 @@ package session
 import (
 	"time"
 
+	"github.com/weft-rdma/weft/internal/fifo"
 	"github.com/weft-rdma/weft/internal/records"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/flow"
@@ -17,9 +18,9 @@ const maxTCPPollDelay = 100 * time.Millisecond
 
 type linuxState struct {
 	lastSeq  uint64
-	inFlight fifo[transmission]
-	resent   int               // how many of those have been sent on this connection
-	notices  fifo[wire.Header] // pings, pongs and probes, numbered once the replay is out
+	inFlight fifo.Queue[transmission]
+	resent   int                     // how many of those have been sent on this connection
+	notices  fifo.Queue[wire.Header] // pings, pongs and probes, numbered once the replay is out
 	mapOwed  bool
 	pollAt   time.Duration
 	backoff  flow.Backoff
@@ -46,8 +47,8 @@ type transmission struct {
 }
 
 func (l *linuxState) forget() {
-	for l.inFlight.len() > 0 {
-		l.inFlight.pop().chunk.Release()
+	for l.inFlight.Len() > 0 {
+		l.inFlight.Pop().chunk.Release()
 	}
 	*l = linuxState{pollAt: Never, mapOwed: l.mapOwed}
 }
@@ -65,7 +66,7 @@ func (s *Session) startLinux() {
 
 func (s *Session) stopLinux() {
 	l := &s.linux
-	l.resent, l.notices, l.mapOwed, l.pollAt = 0, fifo[wire.Header]{}, false, Never
+	l.resent, l.notices, l.mapOwed, l.pollAt = 0, fifo.Queue[wire.Header]{}, false, Never
 }
 
 func (s *Session) openAllTowardLinux() {
@@ -85,13 +86,13 @@ func (s *Session) openTowardLinux(sender *Sender) {
 }
 
 func (s *Session) sendLinuxNotice(h wire.Header) {
-	s.linux.notices.push(h)
+	s.linux.notices.Push(h)
 	s.out.urgent = true
 }
 
 func (s *Session) linuxHasOutput() bool {
 	l := &s.linux
-	return s.speaking == Linux && (l.mapOwed || l.notices.len() > 0 || l.resent < l.inFlight.len())
+	return s.speaking == Linux && (l.mapOwed || l.notices.Len() > 0 || l.resent < l.inFlight.Len())
 }
 
 func (s *Session) fillLinux() {
@@ -101,11 +102,11 @@ func (s *Session) fillLinux() {
 		s.sendCongestionMap(0)
 	}
 	// Any new number would make Linux drop the rest of the replay.
-	for ; l.resent < l.inFlight.len(); l.resent++ {
+	for ; l.resent < l.inFlight.Len(); l.resent++ {
 		if !s.out.hasRoom() {
 			return
 		}
-		if t := &l.inFlight.all()[l.resent]; t.sender.HasEnded() {
+		if t := &l.inFlight.All()[l.resent]; t.sender.HasEnded() {
 			t.end = s.out.committed
 		} else {
 			retransmitted.Add(1)
@@ -113,8 +114,8 @@ func (s *Session) fillLinux() {
 			s.transmit(t, wire.FlagRetransmitted)
 		}
 	}
-	for l.notices.len() > 0 {
-		h := l.notices.pop()
+	for l.notices.Len() > 0 {
+		h := l.notices.Pop()
 		l.lastSeq++
 		h.Sequence = l.lastSeq
 		s.sendHeader(h)
@@ -125,12 +126,12 @@ func (s *Session) fillLinux() {
 func (s *Session) transmitOne(sender *Sender) {
 	l := &s.linux
 	run := sender.Queue.Unsent()
-	size := wire.FrameLen + wire.PayloadLen(run.Data)
+	size := wire.FrameLen + wire.PayloadLen(run.Data())
 	s.markSent(sender, records.Span{Records: 1, Bytes: size})
 	l.lastSeq++
-	t := transmission{sender: sender, seq: l.lastSeq, payload: run.Data[wire.FrameLen:size], chunk: run.Chunk.Hold()}
+	t := transmission{sender: sender, seq: l.lastSeq, payload: run.Data()[wire.FrameLen:size], chunk: run.Chunk.Hold()}
 	s.transmit(&t, 0)
-	l.inFlight.push(t)
+	l.inFlight.Push(t)
 	l.resent++
 }
 
@@ -161,8 +162,8 @@ func (s *Session) scheduleTCPPoll() {
 // connection but the last so many bytes. It reports whether that is news.
 func (s *Session) Acknowledged(allBut int) (news bool) {
 	l := &s.linux
-	for l.resent > 0 && l.inFlight.all()[0].end+uint64(allBut) <= s.out.written {
-		t := l.inFlight.pop()
+	for l.resent > 0 && l.inFlight.All()[0].end+uint64(allBut) <= s.out.written {
+		t := l.inFlight.Pop()
 		l.resent--
 		t.chunk.Release()
 		if !t.sender.HasEnded() {

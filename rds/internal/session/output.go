@@ -3,6 +3,7 @@ package session
 import (
 	"errors"
 
+	"github.com/weft-rdma/weft/internal/fifo"
 	"github.com/weft-rdma/weft/internal/records"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 )
@@ -27,22 +28,22 @@ type Segment struct {
 
 // output is what has yet to be written to the connection.
 type output struct {
-	control  records.Queue // headers and frames that belong to no datagram
-	segments fifo[Segment] // committed to the stream, in order
+	control  records.Queue       // headers and frames that belong to no datagram
+	segments fifo.Queue[Segment] // committed to the stream, in order
 	urgent   bool
 
 	committed, written uint64 // bytes of this connection
 }
 
-func (o *output) pending() bool { return o.segments.len() > 0 || o.control.Len().Records > 0 }
+func (o *output) pending() bool { return o.segments.Len() > 0 || o.control.Len().Records > 0 }
 
 func (o *output) hasRoom() bool {
-	return o.committed-o.written < batchBytes && o.segments.len() < batchSegments
+	return o.committed-o.written < batchBytes && o.segments.Len() < batchSegments
 }
 
 func (o *output) commit(data []byte, chunk *records.Chunk) {
 	if len(data) > 0 {
-		o.segments.push(Segment{data, chunk.Hold()})
+		o.segments.Push(Segment{data, chunk.Hold()})
 		o.committed += uint64(len(data))
 	}
 }
@@ -50,14 +51,14 @@ func (o *output) commit(data []byte, chunk *records.Chunk) {
 func (o *output) commitControl() {
 	for o.control.Len().Records > 0 {
 		run := o.control.Front()
-		o.commit(run.Data, run.Chunk)
+		o.commit(run.Data(), run.Chunk)
 		o.control.Drop(run.Span())
 	}
 }
 
 func (o *output) reset() {
-	for o.segments.len() > 0 {
-		o.segments.pop().chunk.Release()
+	for o.segments.Len() > 0 {
+		o.segments.Pop().chunk.Release()
 	}
 	o.control.Clear()
 	*o = output{}
@@ -83,13 +84,13 @@ func (s *Session) Urgent() bool { return s.out.urgent }
 
 // HasOutput reports whether Output is worth calling.
 func (s *Session) HasOutput() bool {
-	return s.out.urgent || s.out.pending() || s.ready.len() > 0 || s.linuxHasOutput()
+	return s.out.urgent || s.out.pending() || s.ready.Len() > 0 || s.linuxHasOutput()
 }
 
 // Output returns what to write next, which may be nothing. The slice is valid
 // until the next call of Output or Wrote; the owner may write it unlocked.
 func (s *Session) Output() []Segment {
-	if s.out.segments.len() == 0 {
+	if s.out.segments.Len() == 0 {
 		s.out.commitControl()
 		switch s.speaking {
 		case Weft:
@@ -100,27 +101,27 @@ func (s *Session) Output() []Segment {
 		s.out.commitControl()
 		s.out.urgent = false
 	}
-	return s.out.segments.all()
+	return s.out.segments.All()
 }
 
 // Wrote records that the connection took the first n bytes of Output.
 func (s *Session) Wrote(n int) {
 	s.out.written += uint64(n)
 	for n > 0 {
-		first := &s.out.segments.all()[0]
+		first := &s.out.segments.All()[0]
 		if n < len(first.Data) {
 			first.Data = first.Data[n:]
 			return
 		}
 		n -= len(first.Data)
-		s.out.segments.pop().chunk.Release()
+		s.out.segments.Pop().chunk.Release()
 	}
 }
 
 // takeTurns lets each ready flow transmit in turn, until the batch is full.
 func (s *Session) takeTurns(transmit func(*Session, *Sender)) {
-	for s.ready.len() > 0 && s.out.hasRoom() {
-		sender := s.ready.pop()
+	for s.ready.Len() > 0 && s.out.hasRoom() {
+		sender := s.ready.Pop()
 		sender.isReady = false
 		if sender.canTransmit() {
 			transmit(s, sender)

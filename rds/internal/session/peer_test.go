@@ -93,9 +93,9 @@ func (s script) linuxOutput() (headers []wire.Header) {
 func (s script) wantQueue(want string) {
 	s.t.Helper()
 	var got strings.Builder
-	for in, m := s.sockets[0].inbox, (inbox.Message{Buf: readBuffer}); !in.Empty(); {
-		in.Take(&m)
-		got.Write(m.Buf[:m.N])
+	for in, m := s.sockets[0].inbox, []inbox.Message{{Buf: readBuffer}}; !in.Empty(); {
+		in.Take(m)
+		got.Write(readBuffer[:m[0].N])
 	}
 	if got.String() != want {
 		s.t.Fatalf("the socket got %q, want %q", got.String(), want)

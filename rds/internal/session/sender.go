@@ -96,7 +96,7 @@ func (sender *Sender) canTransmit() bool {
 func (s *Session) markReady(sender *Sender) {
 	if !sender.isReady && sender.canTransmit() {
 		sender.isReady = true
-		s.ready.push(sender)
+		s.ready.Push(sender)
 	}
 }
 
@@ -131,7 +131,7 @@ func (sender *Sender) acknowledge(n int) {
 		if n < span.Records {
 			span = records.Span{Records: n}
 			for range n {
-				span.Bytes += wire.FrameLen + wire.PayloadLen(run.Data[span.Bytes:])
+				span.Bytes += wire.FrameLen + wire.PayloadLen(run.Data()[span.Bytes:])
 			}
 		}
 		sender.Queue.Drop(span)

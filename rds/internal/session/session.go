@@ -24,6 +24,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/weft-rdma/weft/internal/fifo"
 	"github.com/weft-rdma/weft/internal/inspect"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
@@ -97,7 +98,7 @@ type Session struct {
 	beatAt    time.Duration // when a heartbeat was last considered
 
 	senders    map[ports]*Sender
-	ready      fifo[*Sender] // those with something to transmit
+	ready      fifo.Queue[*Sender] // those with something to transmit
 	nextFlowID uint32
 	pings      map[uint16]func()
 	nextToken  uint16

@@ -19,6 +19,8 @@ const (
 	// After a reconnect, flows that have ended count beside their successors for a moment.
 	maxReceivers = 2 * MaxFlows
 
+	maxRun = 256 << 10
+
 	inquirySpacing = 200 * time.Microsecond
 
 	// A sender passes its window by at most one run of its queue.
@@ -37,9 +39,6 @@ type weftState struct {
 	wantAck       bool
 	nextInquiry   time.Duration
 }
-
-// sendsTo guesses whether the next datagram is for in.
-func (w *weftState) sendsTo(in *inbox.Inbox) bool { return w.current == nil || w.current.inbox == in }
 
 // A receiver is the receiving end of a flow. It belongs to one socket: the next
 // to bind the port knows nothing of the flow, and refuses to resume it.
@@ -240,34 +239,33 @@ func (s *Session) finishData() {
 	s.oweAck(r, wire.FrameLen+s.in.size)
 }
 
-// placeRun is the fast path for streams: under one lock, it places the whole
-// Data frames at the start of b that continue the current flow.
-func (s *Session) placeRun(b []byte) (rest []byte) {
+// placeRun is the fast path for streams: with one copy, it places the whole Data
+// frames at the start of b that continue the current flow.
+func (s *Session) placeRun(b []byte, offer *Offer) (rest []byte) {
 	r := s.weft.current
 	if r == nil || r.toldCongested {
 		return b
 	}
-	next := r.frame(wire.Data)
-	size, ok := next.Starts(b)
-	if !ok {
-		return b
-	}
 	in := r.inbox
 	in.Mu.Lock()
-	for rest = b; ok && !in.Closed() && in.Excess() <= inbox.Overshoot; size, ok = next.Starts(rest) {
-		copy(in.Append(r.from, size), rest[wire.FrameLen:])
-		rest = rest[wire.FrameLen+size:]
-		s.in.size, s.in.filled = size, size
-		next.Seq++
+	defer in.Mu.Unlock()
+	if in.Closed() || in.Excess() > inbox.Overshoot || offer.isFor(in) && in.Empty() {
+		return b
 	}
-	in.Mu.Unlock()
-	s.Received += uint64(next.Seq - r.placed)
-	r.placed = next.Seq
+	first := r.frame(wire.Data)
+	count, bytes := first.Run(b[:min(len(b), maxRun)])
+	if count == 0 {
+		return b
+	}
+	in.PlaceFrames(r.from, b[:bytes], count)
+	s.Received += uint64(count)
+	s.in.size, s.in.filled = 0, 0
+	r.placed += uint32(count)
 	if int32(r.placed-r.newest) > 0 {
 		r.newest = r.placed
 	}
-	s.oweAck(r, len(b)-len(rest))
-	return rest
+	s.oweAck(r, bytes)
+	return b[bytes:]
 }
 
 // oweAck schedules an Ack for so many bytes of r's frames.

@@ -45,14 +45,14 @@ func (s *Session) fillWeft() {
 	s.out.commitControl()
 	s.takeTurns((*Session).transmitRun)
 	if s.weft.wantAck {
-		s.weft.wantAck = s.ready.len() > 0
+		s.weft.wantAck = s.ready.Len() > 0
 		s.sendFrame(wire.Frame{Kind: wire.AckNow})
 	}
 }
 
 func (s *Session) transmitRun(sender *Sender) {
 	run := sender.Queue.Unsent()
-	s.out.commit(run.Data, run.Chunk)
+	s.out.commit(run.Data(), run.Chunk)
 	s.markSent(sender, run.Span())
 }
 

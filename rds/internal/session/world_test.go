@@ -7,9 +7,9 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
-	"sync"
 	"time"
 
+	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/flow"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
@@ -188,7 +188,7 @@ func (h *host) write(from, to, size int) {
 		a.sender.Init(flow.Params{
 			Src: netip.AddrPortFrom(h.addr, uint16(firstPort+from)), Dst: netip.AddrPortFrom(h.other().addr, uint16(firstPort+to)),
 			SendBuffer: w.sendBuffer, Timeout: timeout, Owner: a,
-		}, new(sync.Mutex), nil)
+		}, new(spin.Mutex), nil)
 		check(h.session.Add(w.now, &a.sender) == nil, "a flow was refused")
 		s.flows[to], w.ledger = a, append(w.ledger, a)
 	}
@@ -201,9 +201,9 @@ func (h *host) write(from, to, size int) {
 }
 
 func (h *host) readQueue(s *socket, most int) {
-	for m := (inbox.Message{Buf: readBuffer}); most > 0 && !s.inbox.Empty(); most-- {
-		s.inbox.Take(&m)
-		h.record(s, m)
+	for m := []inbox.Message{{Buf: readBuffer}}; most > 0 && !s.inbox.Empty(); most-- {
+		s.inbox.Take(m)
+		h.record(s, m[0])
 	}
 }
 
