@@ -24,10 +24,22 @@ func (r *Reader) Peek() (remaining int, ok bool) {
 	return int(word >> 32), uint32(word) == stamp(r.pos)
 }
 
-// IsLast reports whether the record that Peek announced ends its message.
-func (r *Reader) IsLast(remaining int) bool {
-	start := r.offset(r.pos) + headerSize(remaining)
-	return remaining <= min(maxPiece, len(r.data)-start)
+// Anticipate loads the line after the one that Peek polls. A record that spills
+// into it then arrives in one transfer between cores instead of two in a row.
+func (r *Reader) Anticipate() { r.word(r.pos + lineSize).Load() }
+
+// TakeSmall is a faster [Reader.Peek] and [Reader.Take] for a whole small message
+// that fits dst, or the end of a longer one. If it reports false, it has done nothing.
+func (r *Reader) TakeSmall(dst []byte) (size int, ok bool) {
+	size, ready := r.Peek()
+	payload, next, ok := r.small(size)
+	if !ready || !ok || size > len(dst) {
+		return 0, false
+	}
+	r.pos = next
+	copy(dst[:size], payload[:size])
+	r.count()
+	return size, true
 }
 
 // Take consumes the record that Peek announced, copying what fits into dst. It
@@ -38,15 +50,21 @@ func (r *Reader) Take(dst []byte, remaining int) (n int, wake bool) {
 	copy(dst, payload)
 	r.pos = next
 	if len(payload) == remaining {
-		r.consumed++
-		storeRelease(&r.control.consumed, r.consumed)
+		r.count()
 	}
-	if next-r.published >= uint64(len(r.data))/cursorSteps {
+	step := uint64(len(r.data)) / cursorSteps
+	if next-r.published >= step {
 		r.published = next
 		r.control.cursor.Store(next)
 		wake = r.Answer()
 	}
+	r.smallUntil = min(r.published+step, r.endOfLap())
 	return len(payload), wake
+}
+
+func (r *Reader) count() {
+	r.consumed++
+	storeRelease(&r.control.consumed, r.consumed)
 }
 
 // Sleep asks the writer for a wake-up at its next record. It reports false if

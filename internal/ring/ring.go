@@ -4,7 +4,7 @@
 // # Format
 //
 // A control page is followed by a power-of-two data area. A message is one or
-// more records, each starting on a cache line with a 64-bit word: a stamp
+// more records, each starting with an aligned 64-bit word: a stamp
 // derived from the record's position, and the number of message bytes still to
 // come. Both ends work out the record's length from those two, so there is no
 // length to get wrong, and the reader polls the very line that holds the data.
@@ -83,7 +83,12 @@ type control struct {
 type view struct {
 	control *control
 	data    []byte
+	mask    uint64
 	pos     uint64 // bytes since the ring was made
+
+	// A small record that ends before this position needs nothing but its copy. It
+	// lies within the current lap, and before anything else that is due.
+	smallUntil uint64
 }
 
 func newView(mem []byte) (view, error) {
@@ -91,33 +96,37 @@ func newView(mem []byte) (view, error) {
 	if size < MinSize || size > MaxSize || size&(size-1) != 0 {
 		return view{}, fmt.Errorf("%w: its size is %d bytes", ErrCorrupt, len(mem))
 	}
-	return view{control: (*control)(unsafe.Pointer(&mem[0])), data: mem[ControlSize:]}, nil
+	return view{control: (*control)(unsafe.Pointer(&mem[0])), data: mem[ControlSize:], mask: uint64(size - 1)}, nil
 }
 
 // Position returns how many bytes this end has passed since the ring was made.
 func (v *view) Position() uint64 { return v.pos }
 
-func (v *view) offset(pos uint64) int { return int(pos) & (len(v.data) - 1) }
-
 func (v *view) word(pos uint64) *atomic.Uint64 {
-	return (*atomic.Uint64)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(v.data)), v.offset(pos)))
+	return (*atomic.Uint64)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(v.data)), pos&v.mask))
 }
 
 // stamp is never zero, so a fresh or released page holds no record.
-func stamp(pos uint64) uint32 { return uint32(pos/lineSize) | 1<<31 }
+func stamp(pos uint64) uint32 { return uint32(pos/wordSize) | 1<<31 }
 
-func headerSize(remaining int) int {
-	if remaining >= alignedFrom {
-		return lineSize
-	}
-	return wordSize
-}
+func roundUp(n, unit uint64) uint64 { return (n + unit - 1) &^ (unit - 1) }
 
 // piece returns the payload of the record at the current position, when
 // remaining bytes of its message are left, and the position of the next record.
 func (v *view) piece(remaining int) (payload []byte, next uint64) {
-	header := headerSize(remaining)
-	start := v.offset(v.pos) + header
-	n := min(remaining, maxPiece, len(v.data)-start)
-	return v.data[start : start+n], v.pos + uint64(header+n+lineSize-1)&^(lineSize-1)
+	lap := v.pos &^ v.mask
+	start := v.pos&v.mask + wordSize
+	if remaining >= alignedFrom {
+		start = roundUp(start, lineSize)
+	}
+	end := min(start+uint64(min(remaining, maxPiece)), v.mask+1)
+	return v.data[start:end], lap + roundUp(end, wordSize)
 }
+
+// small is piece for a whole small message. Only if ok may size bytes of payload be touched.
+func (v *view) small(size int) (payload *[alignedFrom]byte, next uint64, ok bool) {
+	next = v.pos + wordSize + roundUp(uint64(size), wordSize)
+	return (*[alignedFrom]byte)(unsafe.Pointer(v.word(v.pos + wordSize))), next, uint(size) < alignedFrom && next < v.smallUntil
+}
+
+func (v *view) endOfLap() uint64 { return (v.pos | v.mask) + 1 }

@@ -59,8 +59,10 @@ func TestAnyInterleavingDeliversWholeMessagesInOrder(t *testing.T) {
 					writing = noise[len(sent):][:rapid.IntRange(0, MinSize+1).Draw(t, "size")]
 					sent = append(sent, writing)
 				}
-				room := w.HasRoom(len(writing))
-				n, ok := w.Put(writing)
+				room, n, ok := w.HasRoom(len(writing)), len(writing), true
+				if !rapid.Bool().Draw(t, "small") || !w.PutSmall(writing) {
+					n, ok = w.Put(writing)
+				}
 				if _, ready := r.Peek(); ok != room || !ready {
 					t.Fatalf("room %v, accepted %v, readable %v", room, ok, ready)
 				}
@@ -74,7 +76,10 @@ func TestAnyInterleavingDeliversWholeMessagesInOrder(t *testing.T) {
 				if !ok {
 					return
 				}
-				n, _ := r.Take(buf, remaining)
+				n, small := r.TakeSmall(buf[:rapid.IntRange(0, len(buf)).Draw(t, "room")])
+				if !small {
+					n, _ = r.Take(buf, remaining)
+				}
 				if reading = append(reading, buf[:n]...); n == remaining {
 					if !bytes.Equal(reading, sent[w.Consumed()-1]) {
 						t.Fatalf("message %d is wrong", w.Consumed()-1)
@@ -92,8 +97,8 @@ func TestAFullRingRefusesAndItsReaderWakesTheWriterOnce(t *testing.T) {
 	for ; w.HasRoom(8); count++ {
 		w.Put(noise[count:][:8])
 	}
-	if _, ok := w.Put(nil); ok || count != MinSize/lineSize-1 {
-		t.Fatalf("the ring took %d one-line records", count)
+	if _, ok := w.Put(nil); ok || count != MinSize/16-1 {
+		t.Fatalf("the ring took %d records of 16 bytes", count)
 	}
 	if !w.Ask(WantSpace) || w.Ask(WantSpace) || !w.Ask(WantDrain) {
 		t.Fatal("only a new or a greater request is news")
@@ -112,16 +117,39 @@ func TestAFullRingRefusesAndItsReaderWakesTheWriterOnce(t *testing.T) {
 func TestPayloadThatLooksLikeTheNextLapIsNotARecord(t *testing.T) {
 	w, r := newRing(t)
 	forged := make([]byte, maxPiece)
-	for at := 0; at < len(forged); at += lineSize { // its payload starts on the second line
+	for at := 0; at < len(forged); at += wordSize { // its payload starts on the second line
 		binary.NativeEndian.PutUint64(forged[at:], 8<<32|uint64(stamp(uint64(MinSize+lineSize+at))))
 	}
 	w.Put(forged)
 	mustTake(t, r, forged)
 	for w.Position() < 2*MinSize {
-		w.Put(noise[:8])
+		if !w.PutSmall(noise[:8]) {
+			w.Put(noise[:8])
+		}
 		mustTake(t, r, noise[:8])
 		if _, ready := r.Peek(); ready {
 			t.Fatalf("a record appeared at %d", r.Position())
+		}
+	}
+}
+
+func TestSmallMessagesWrapAtEveryOffset(t *testing.T) {
+	w, r := newRing(t)
+	random, got := rand.New(rand.NewPCG(1, 1)), make([]byte, 2*alignedFrom)
+	for i := 0; w.Position() < 500*MinSize; i++ {
+		message := noise[i%MinSize:][:random.IntN(1<<random.IntN(12))]
+		for rest, done := message, w.PutSmall(message); !done; {
+			n, _ := w.Put(rest)
+			rest, done = rest[n:], n == len(rest)
+		}
+		n, done := r.TakeSmall(got)
+		for !done {
+			remaining, _ := r.Peek()
+			piece, _ := r.Take(got[n:], remaining)
+			n, done = n+piece, piece == remaining
+		}
+		if _, more := r.Peek(); more || !bytes.Equal(got[:n], message) {
+			t.Fatalf("message %d, ending at %d, is wrong", i, r.Position())
 		}
 	}
 }
@@ -192,6 +220,8 @@ func FuzzScribbledRing(f *testing.F) {
 		w, _ := NewWriter(mem)
 		r, _ := NewReader(mem)
 		for range 16 {
+			r.TakeSmall(make([]byte, size))
+			w.PutSmall(noise[:size])
 			if remaining, ok := r.Peek(); ok {
 				before := r.Position()
 				if n, _ := r.Take(make([]byte, 100), remaining); n > remaining || r.Position() <= before {

@@ -1,19 +1,24 @@
 package ring
 
-import "github.com/weft-rdma/weft/internal/fastcopy"
+import (
+	"sync/atomic"
 
+	"github.com/weft-rdma/weft/internal/fastcopy"
+)
+
+// Small records take their lines back from the reader's cache this far ahead, so
+// many bytes at a time. Each store would otherwise wait for its line.
 const (
-	prefetchStep  = 512
 	prefetchAhead = 4 << 10
+	prefetchStep  = 1 << 10
 )
 
 // A Writer is the producing end of a ring. One goroutine uses it at a time.
 type Writer struct {
 	view
-	limit      uint64 // the reader's last known cursor, plus the ring's size
-	prefetched uint64
-	fenced     uint32 // target of the fence, on a line that the peer never sees
-	copier     fastcopy.Copier
+	limit  uint64 // the reader's last known cursor, plus the ring's size
+	fenced uint32 // target of the fence, on a line that the peer never sees
+	copier fastcopy.Copier
 }
 
 // NewWriter returns the writer of a ring in mem, which starts out zeroed.
@@ -22,12 +27,26 @@ func NewWriter(mem []byte) (Writer, error) {
 	return Writer{view: v, limit: uint64(len(v.data))}, err
 }
 
+// PutSmall is a faster [Writer.Put] that takes a whole small message, most of the
+// time. If it reports false, it has done nothing.
+func (w *Writer) PutSmall(message []byte) bool {
+	payload, next, ok := w.small(len(message))
+	if !ok {
+		return false
+	}
+	w.clearLookAlike(next)
+	word, value := w.advance(len(message), next)
+	copy(payload[:len(message)], message)
+	storeRelease(word, value)
+	return true
+}
+
 // Put writes the next piece of a message, of which rest is all that remains.
 // It returns the piece's length, or false if the ring is full. The message is
 // complete when the length equals len(rest). Call [Writer.Commit] afterwards.
 func (w *Writer) Put(rest []byte) (n int, ok bool) {
 	payload, next := w.piece(len(rest))
-	// The line after the record must be free too, to be examined below.
+	// The word after the record must be free too, for clearLookAlike.
 	if next >= w.limit && !w.refresh(next) {
 		return 0, false
 	}
@@ -36,26 +55,30 @@ func (w *Writer) Put(rest []byte) (n int, ok bool) {
 	} else {
 		copy(payload, rest)
 	}
-	// Payload from an earlier lap may look like the next record. Clearing that
-	// word every time would cost up to 45% of the message rate.
-	if following := w.word(next); uint32(following.Load()) == stamp(next) {
-		following.Store(0)
+	w.clearLookAlike(next)
+	storeRelease(w.advance(len(rest), next))
+
+	step := roundUp(next+1, prefetchStep) // never beyond the lap
+	if ahead := step + prefetchAhead; len(payload) < alignedFrom && ahead+prefetchStep <= w.limit {
+		fastcopy.PrefetchForWrite(w.data[ahead&w.mask:][:prefetchStep])
 	}
-	storeRelease(w.word(w.pos), uint64(len(rest))<<32|uint64(stamp(w.pos)))
-	w.pos = next
-	if next >= w.prefetched {
-		w.prefetch(len(payload))
-	}
+	w.smallUntil = min(step, w.limit)
 	return len(payload), true
 }
 
-// prefetch takes lines back from the reader's cache ahead of a stream of small
-// records, whose stores would each wait for that.
-func (w *Writer) prefetch(size int) {
-	w.prefetched = w.pos&^(prefetchStep-1) + prefetchStep
-	if ahead := w.prefetched + prefetchAhead; size < fastcopy.MinSize && ahead+prefetchStep <= w.limit {
-		fastcopy.PrefetchForWrite(w.data[w.offset(ahead):][:prefetchStep])
+// clearLookAlike makes sure that payload from an earlier lap does not pass for the
+// record at pos. Clearing that word every time would cost up to 45% of the rate.
+func (w *Writer) clearLookAlike(pos uint64) {
+	if word := w.word(pos); uint32(word.Load()) == stamp(pos) {
+		word.Store(0)
 	}
+}
+
+// advance moves past the current record, and returns the store that publishes it.
+func (w *Writer) advance(remaining int, next uint64) (word *atomic.Uint64, value uint64) {
+	word, value = w.word(w.pos), uint64(remaining)<<32|uint64(stamp(w.pos))
+	w.pos = next
+	return word, value
 }
 
 // refresh reads the reader's cursor and reports whether the ring has room past

@@ -145,36 +145,25 @@ func (l *link) corrupt(remaining int) {
 	l.receiver.remove(l)
 }
 
-// isPlain reports whether the record that Peek announced is a whole datagram that fits m.
-func (l *link) isPlain(m *inbox.Message, size int) bool {
-	return size <= len(m.Buf) && l.ring.IsLast(size) && !l.partial.Exists()
+// delivered accounts for datagrams that went straight to a reader.
+func (l *link) delivered(count, bytes int) {
+	l.misses = 0
+	l.receiver.burst += bytes + count*turnCost
+	l.receiver.inbox.Reads += uint64(count)
 }
 
-func (l *link) readPlain(m *inbox.Message, size int) {
-	if _, wake := l.ring.Take(m.Buf, size); wake {
-		l.bell.Ring()
-	}
-	l.deliver(m, size)
-}
-
-func (l *link) deliver(m *inbox.Message, size int) {
-	m.N, m.Addr, l.misses = size, l.from, 0
-	l.receiver.burst += size + turnCost
-	l.receiver.inbox.Reads++
-}
-
-// readPieces handles any other record, and reports whether m now holds a
+// read handles the record that Peek announced, and reports whether m now holds a
 // datagram. It copies the pieces into m as the sender writes them. If the sender
 // pauses, or m is too short, the datagram is put together for the inbox instead.
-func (l *link) readPieces(m *inbox.Message, size int) bool {
+func (l *link) read(m *inbox.Message, size int) bool {
 	if l.partial.Exists() || size > min(len(m.Buf), wire.MaxPayload) {
 		l.receiver.burst += size
 		l.assemble(size)
 		return false
 	}
-	buf, filled := m.Buf[:size], 0
+	buf := m.Buf[:size]
 	var giveUpAt time.Duration
-	for filled < len(buf) {
+	for filled := l.take(buf, size); filled < len(buf); {
 		remaining, ok := l.ring.Peek()
 		switch {
 		case ok && remaining != len(buf)-filled:
@@ -192,7 +181,8 @@ func (l *link) readPieces(m *inbox.Message, size int) bool {
 			return false
 		}
 	}
-	l.deliver(m, size)
+	m.N, m.Addr = size, l.from
+	l.delivered(1, size)
 	return true
 }
 

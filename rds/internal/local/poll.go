@@ -32,35 +32,39 @@ func (r *Receiver) Read(m *inbox.Message) bool {
 		}
 		l := r.active[r.turn]
 		size, ok := l.ring.Peek()
-		switch {
-		case !ok:
+		if !ok {
 			untried--
 			r.missed(l)
-		case l.isPlain(m, size):
-			l.readPlain(m, size)
-			return true
-		case l.readPieces(m, size):
+			continue
+		}
+		if !l.partial.Exists() {
+			if size, ok := l.ring.TakeSmall(m.Buf); ok {
+				m.N, m.Addr = size, l.from
+				l.delivered(1, 0)
+				return true
+			}
+		}
+		if l.read(m, size) {
 			return true
 		}
 	}
 	return false
 }
 
-// ReadRun continues with the ring that Read last looked at, for as long as that
-// is simple, and returns how many messages it filled.
-func (r *Receiver) ReadRun(messages []inbox.Message) int {
-	if r.turn >= len(r.active) || !r.inbox.Empty() {
-		return 0
-	}
+// ReadRun follows a successful Read with the small datagrams that come next in
+// the same ring, and returns how many messages it filled.
+func (r *Receiver) ReadRun(messages []inbox.Message) (count int) {
 	l := r.active[r.turn]
-	for i := range messages {
-		size, ok := l.ring.Peek()
-		if !ok || r.burst >= turnBytes || !l.isPlain(&messages[i], size) {
-			return i
+	for ; count < len(messages); count++ {
+		m := &messages[count]
+		size, ok := l.ring.TakeSmall(m.Buf)
+		if !ok {
+			break
 		}
-		l.readPlain(&messages[i], size)
+		m.N, m.Addr = size, l.from
 	}
-	return len(messages)
+	l.delivered(count, 0)
+	return count
 }
 
 func (r *Receiver) nextTurn() {
@@ -70,6 +74,7 @@ func (r *Receiver) nextTurn() {
 }
 
 func (r *Receiver) missed(l *link) {
+	l.ring.Anticipate()
 	l.misses++
 	if l.orphaned || l.misses > maxMisses && len(r.active) > 1 {
 		r.rest(l)

@@ -141,42 +141,57 @@ func (s *sender) Put(p []byte) flow.Verdict {
 			return flow.Accepted
 		}
 	}
-	s.Accepted++
-	if n, ok := s.ring.Put(p); ok && n == len(p) {
-		s.Sent++
+	if s.ring.PutSmall(p) {
+		s.Accepted, s.Sent = s.Accepted+1, s.Sent+1
 	} else {
-		s.putRest(p, n)
+		s.putPieces(p)
 	}
 	s.commit()
 	return flow.Accepted
 }
 
 func (s *sender) PutRun(messages []inbox.Message) (count int) {
-	for isClear := s.isClear(); isClear && count < len(messages) && s.Suits(&messages[count]); count++ {
+	if !s.isClear() {
+		return 0
+	}
+	for count < len(messages) {
+		small := s.putSmallRun(messages[count:])
+		s.Accepted, s.Sent, count = s.Accepted+uint64(small), s.Sent+uint64(small), count+small
+		if count == len(messages) || !s.Suits(&messages[count]) {
+			break
+		}
 		m := &messages[count]
-		m.N = len(m.Buf)
-		s.Accepted++
-		if n, ok := s.ring.Put(m.Buf); ok && n == m.N {
-			s.Sent++
-		} else {
-			s.putRest(m.Buf, n)
-			isClear = s.isClear()
+		if m.N, count = len(m.Buf), count+1; !s.putPieces(m.Buf) {
+			break
 		}
 	}
-	if count > 0 {
-		s.commit()
-	}
+	s.commit()
 	return count
 }
 
-// putRest finishes a datagram that takes several pieces, or found the ring full.
-func (s *sender) putRest(p []byte, written int) {
-	if written, done := s.write(p, written, true); done {
+// putSmallRun is apart from PutRun so that its loop has few values to keep across calls.
+func (s *sender) putSmallRun(messages []inbox.Message) int {
+	for i := range messages {
+		m := &messages[i]
+		if m.Addr != s.Dst || !s.ring.PutSmall(m.Buf) {
+			return i
+		}
+		m.N = len(m.Buf)
+	}
+	return len(messages)
+}
+
+// putPieces accepts any datagram, and reports whether all of it went into the ring.
+func (s *sender) putPieces(p []byte) bool {
+	s.Accepted++
+	written, done := s.write(p, 0, true)
+	if done {
 		s.Sent++
 	} else {
 		s.begun = written
 		s.keep(p, written)
 	}
+	return done
 }
 
 // keep adds p to the backlog. Its first written bytes are not needed again.
@@ -204,11 +219,11 @@ func (s *sender) catchUp() flow.Verdict {
 // and whether that is all. If patient, it polls briefly whenever the ring is full.
 func (s *sender) write(p []byte, written int, patient bool) (int, bool) {
 	for {
-		s.commit() // the reader can start on the pieces so far
 		n, ok := s.ring.Put(p[written:])
 		if written += n; ok && written == len(p) {
 			return written, true
 		}
+		s.commit() // the reader can start on the pieces so far
 		if !ok && (!patient || !s.waiter.Wait(func() bool { return s.ring.HasRoom(len(p) - written) })) {
 			return written, false
 		}

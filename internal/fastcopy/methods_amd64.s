@@ -35,3 +35,11 @@ next:
 	SUBQ $64, CX
 	JG   next
 	RET
+
+// func moveString(dst, src []byte)
+TEXT ·moveString(SB), NOSPLIT, $0-48
+	MOVQ dst_base+0(FP), DI
+	MOVQ src_base+24(FP), SI
+	MOVQ dst_len+8(FP), CX
+	REP; MOVSB
+	RET

@@ -2,9 +2,7 @@
 
 package fastcopy
 
-const canBypass = false
-
-func copyBypassing(dst, src []byte) { copy(dst, src) }
+var methods = [...]method{plain}
 
 // PrefetchForWrite does nothing here.
 func PrefetchForWrite([]byte) {}
