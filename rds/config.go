@@ -14,6 +14,7 @@ import (
 	"github.com/weft-rdma/weft/internal/sock"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/local"
+	"github.com/weft-rdma/weft/rds/internal/node"
 )
 
 const (
@@ -93,15 +94,28 @@ func (cfg Config) Listen(address string) (*Conn, error) {
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
-	cfg, err = cfg.prepare(addr.Addr())
+	c, err := cfg.listen(addr.AddrPort)
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Addr: addr, Err: err}
 	}
-	rings, bound, err := bind(addr.AddrPort)
+	return c, nil
+}
+
+func (cfg Config) listen(addr netip.AddrPort) (*Conn, error) {
+	cfg, err := cfg.prepare(addr.Addr())
 	if err != nil {
-		return nil, &net.OpError{Op: "listen", Net: network, Addr: addr, Err: err}
+		return nil, err
 	}
-	return newConn(cfg, bound, rings), nil
+	n, err := node.Acquire(addr.Addr(), cfg.Logger)
+	if err != nil {
+		return nil, err
+	}
+	rings, bound, err := bind(addr)
+	if err != nil {
+		n.Release()
+		return nil, err
+	}
+	return newConn(cfg, bound, rings, n), nil
 }
 
 // prepare completes the settings for use on ip, which must be this host's.

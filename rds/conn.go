@@ -51,8 +51,8 @@ func internalMessages(messages []Message) []inbox.Message {
 	return unsafe.Slice((*inbox.Message)(unsafe.SliceData(messages)), len(messages))
 }
 
-func newConn(cfg Config, addr netip.AddrPort, rings *local.Receiver) *Conn {
-	c := &Conn{addr: Addr{addr}, config: cfg, rings: rings, node: node.Acquire(addr.Addr(), cfg.Logger)}
+func newConn(cfg Config, addr netip.AddrPort, rings *local.Receiver, n *node.Node) *Conn {
+	c := &Conn{addr: Addr{addr}, config: cfg, rings: rings, node: n}
 	c.inbox = inbox.New(cfg.ReceiveBuffer, func() {
 		rings.CongestionChanged()
 		c.node.PortChanged(addr.Port())
@@ -60,7 +60,7 @@ func newConn(cfg Config, addr netip.AddrPort, rings *local.Receiver) *Conn {
 	c.readGate.wake, c.writeGate.wake = c.inbox.Interrupt, c.wakeWriters
 	c.closing, c.startClosing = context.WithCancel(context.Background())
 	c.flows.init()
-	rings.Start(c.inbox, cfg.Logger.With("socket", addr))
+	rings.Start(c.inbox, n.Poller(), cfg.Logger.With("socket", addr))
 	c.node.Bind(addr.Port(), c.inbox)
 	process.add(c, cfg.Logger)
 	return c
@@ -119,8 +119,8 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 	c.running.Wait()
 	process.remove(c)
 	receivedByClosedSockets.Add(c.inbox.Reads)
-	c.node.Release()
 	c.rings.Close()
+	c.node.Release()
 	return c.opError("close", netip.AddrPort{}, err)
 }
 

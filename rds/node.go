@@ -27,9 +27,13 @@ func (cfg Config) ListenNode(host string) (*Node, error) {
 	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Err: err}
 	}
-	n := node.Acquire(ip, cfg.Logger)
-	if err := n.Host(); err != nil {
-		n.Release()
+	n, err := node.Acquire(ip, cfg.Logger)
+	if err == nil {
+		if err = n.Host(); err != nil {
+			n.Release()
+		}
+	}
+	if err != nil {
 		return nil, &net.OpError{Op: "listen", Net: network, Addr: &net.IPAddr{IP: ip.AsSlice()}, Err: err}
 	}
 	process.add(nil, cfg.Logger)

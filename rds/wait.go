@@ -61,7 +61,7 @@ func (w *waitingReader) letStreamGetAhead(reads uint64) {
 }
 
 // await fills m with the next datagram: by polling for a while, and then by
-// parking until a transport's goroutine has one.
+// parking until a doorbell or a connection is ready.
 func (c *Conn) await(m *inbox.Message, reads uint64) error {
 	w := &c.waiting
 	w.mu.Lock()
@@ -96,10 +96,11 @@ func (c *Conn) poll(offer *session.Offer) (progress, worthRepeating bool) {
 		offer.Taken = c.take(&offer.Message)
 	}
 	c.inbox.Mu.Unlock()
-	if offer.Taken || !c.node.Busy() {
-		return offer.Taken, ringsBusy
+	if offer.Taken {
+		return true, true
 	}
-	return c.node.Poll(offer), true
+	nodeBusy := c.node.Busy()
+	return nodeBusy && c.node.Poll(offer) || c.node.Poller().Glance(), ringsBusy || nodeBusy
 }
 
 func (c *Conn) park(offer *session.Offer) {
@@ -108,7 +109,5 @@ func (c *Conn) park(offer *session.Offer) {
 	if offer.Taken = c.take(&offer.Message); offer.Taken || !c.rings.Sleep() || !c.readGate.isOpen() {
 		return
 	}
-	c.node.Park()
-	c.inbox.Park()
-	c.node.Unpark()
+	c.node.ParkReader(c.inbox)
 }

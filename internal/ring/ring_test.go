@@ -97,7 +97,7 @@ func TestAFullRingRefusesAndItsReaderWakesTheWriterOnce(t *testing.T) {
 	for ; w.HasRoom(8); count++ {
 		w.Put(noise[count:][:8])
 	}
-	if _, ok := w.Put(nil); ok || count != MinSize/16-1 {
+	if _, ok := w.Put(noise[:8]); ok || count != MinSize/16-1 {
 		t.Fatalf("the ring took %d records of 16 bytes", count)
 	}
 	if !w.Ask(WantSpace) || w.Ask(WantSpace) || !w.Ask(WantDrain) {
@@ -184,7 +184,7 @@ func TestNoWakeUpIsLost(t *testing.T) {
 	}()
 	deadline := time.Now().Add(time.Minute)
 	for i := range uint64(count) {
-		if w.Put(noise[:64]); w.Commit() {
+		if w.Put(noise[:56]); w.Commit() { // a size that the end of the ring never splits
 			select {
 			case bell <- struct{}{}:
 			default:

@@ -6,9 +6,8 @@
 package spin
 
 import (
+	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/weft-rdma/weft/internal/clock"
 )
@@ -23,13 +22,17 @@ const (
 	// The waiter offers its CPU to the kernel this often. A yield that takes
 	// longer than switchTime ran something else, and if the awaited event is
 	// there straight afterwards, that something was the peer.
-	yieldEvery = 4 * time.Microsecond
-	switchTime = time.Microsecond
+	yieldEvery  = 4 * time.Microsecond
+	switchTime  = time.Microsecond
+	maxSwitches = 4
 
 	// A yield this slow gave a whole time slice to an unrelated program. A
-	// parked waiter would have preempted it, so yielding stops for a while.
-	slowYield = 500 * time.Microsecond
-	yieldBan  = 200 // times what the slow yield cost
+	// parked waiter would have preempted it, so yielding stops for a while if
+	// that happens to more than one yield in slowPenalty, and not just by chance.
+	slowYield   = 500 * time.Microsecond
+	yieldBan    = 200 // times what the slow yield cost
+	slowPenalty = 16
+	banScore    = 3 * slowPenalty
 )
 
 // A Waiter remembers how recent waits went. The zero value is ready. One
@@ -37,6 +40,7 @@ const (
 type Waiter struct {
 	skip, backoff int // waits left to pass without polling, and the last such count
 	peerOnMyCPU   bool
+	slowScore     int
 	noYieldUntil  time.Duration
 }
 
@@ -62,13 +66,14 @@ func (w *Waiter) spin(poll func() bool) bool {
 	if w.peerOnMyCPU {
 		nextYield = now
 	}
-	for ; now < deadline; now = clock.Now() {
+	for switches := 0; now < deadline && switches < maxSwitches; now = clock.Now() {
 		if now >= nextYield && now >= w.noYieldUntil {
-			w.peerOnMyCPU = w.yield(now)
-			if poll() {
+			took := w.yield(now)
+			if w.peerOnMyCPU = took > switchTime; poll() {
 				return true
 			}
 			if w.peerOnMyCPU {
+				switches, deadline = switches+1, deadline+took // that time was not ours
 				continue
 			}
 			nextYield = now + yieldEvery
@@ -83,12 +88,15 @@ func (w *Waiter) spin(poll func() bool) bool {
 	return false
 }
 
-// yield offers the CPU to the kernel and reports whether another thread took it.
-func (w *Waiter) yield(start time.Duration) bool {
-	_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // cannot fail on Linux
+// yield offers the CPU to the kernel, and returns how long it was gone.
+func (w *Waiter) yield(start time.Duration) time.Duration {
+	_, _, _ = syscall.RawSyscall(syscall.SYS_SCHED_YIELD, 0, 0, 0) // cannot fail on Linux
 	took := clock.Now() - start
-	if took > slowYield {
+	if took <= slowYield {
+		w.slowScore = max(w.slowScore-1, 0)
+	} else if w.slowScore += slowPenalty * int(1+took/time.Millisecond); w.slowScore >= banScore {
+		w.slowScore = banScore - slowPenalty/2
 		w.noYieldUntil = start + min(yieldBan*took, time.Second)
 	}
-	return took > switchTime
+	return took
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/weft-rdma/weft/internal/fifo"
 	"github.com/weft-rdma/weft/internal/inspect"
+	"github.com/weft-rdma/weft/internal/poller"
 	"github.com/weft-rdma/weft/internal/records"
 	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
@@ -55,7 +56,7 @@ type Inbox struct {
 	limit   int
 	closed  bool
 	parked  bool
-	wake    chan struct{}
+	reader  *poller.Sleeper
 
 	congested    atomic.Bool
 	onCongestion func()
@@ -64,7 +65,7 @@ type Inbox struct {
 // New returns an inbox that is congested from when it exceeds limit bytes until
 // it falls below half of that. It calls onCongestion, with Mu held, at each change.
 func New(limit int, onCongestion func()) *Inbox {
-	return &Inbox{limit: limit, onCongestion: onCongestion, wake: make(chan struct{}, 1)}
+	return &Inbox{limit: limit, onCongestion: onCongestion, reader: poller.NewSleeper()}
 }
 
 // Limit needs no lock.
@@ -193,11 +194,12 @@ func (in *Inbox) Close() {
 	}
 }
 
-// Park releases Mu until WakeReader or Interrupt, or spuriously. One reader parks at a time.
-func (in *Inbox) Park() {
+// Park releases Mu until WakeReader or Interrupt, or spuriously, and helps p
+// meanwhile. One reader parks at a time.
+func (in *Inbox) Park(p *poller.Poller) {
 	in.parked = true
 	in.Mu.Unlock()
-	<-in.wake
+	p.Sleep(in.reader)
 	in.Mu.Lock()
 	in.parked = false
 }
@@ -206,14 +208,9 @@ func (in *Inbox) Park() {
 func (in *Inbox) WakeReader() {
 	if in.parked {
 		in.parked = false
-		in.Interrupt()
+		in.reader.Wake()
 	}
 }
 
 // Interrupt ends the current or the next Park. It needs no lock.
-func (in *Inbox) Interrupt() {
-	select {
-	case in.wake <- struct{}{}:
-	default:
-	}
-}
+func (in *Inbox) Interrupt() { in.reader.Wake() }

@@ -2,6 +2,7 @@ package local
 
 import (
 	"fmt"
+	"math/bits"
 	"net"
 	"net/netip"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/ring"
 	"github.com/weft-rdma/weft/internal/shm"
+	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
@@ -30,9 +32,8 @@ var corruptRings = inspect.RDSCounters.New("recv_ring_corrupt")
 type link struct {
 	receiver *Receiver
 	from     netip.AddrPort
-	conn     *net.UnixConn
-	bell     *shm.Doorbell
-	mem      []byte // nil once removed
+	bell     sock.Socket // closed once orphaned
+	mem      []byte      // nil once removed
 	ring     ring.Reader
 
 	isActive bool
@@ -48,18 +49,71 @@ type link struct {
 	grace      *time.Timer
 }
 
-// serve answers the doorbell until the sender has gone.
-func (l *link) serve() {
+// connect gives the sender behind c a ring, and takes over a copy of c as the doorbell.
+func (l *link) connect(c *net.UnixConn) (err error) {
 	r := l.receiver
-	for alive := true; alive; {
-		alive = l.bell.Wait()
-		r.inbox.Mu.Lock()
-		if l.mem != nil {
-			l.orphaned = !alive
-			r.activate(l)
-			l.attend(false)
-		}
-		r.inbox.Mu.Unlock()
+	if l.bell, err = sock.Detach(c); err != nil {
+		return err
+	}
+	if err = r.doorbells.Watch(l.bell.FD(), l.rung); err == nil {
+		err = l.offerRing(c)
+	}
+	if err != nil {
+		l.hangUp()
+	}
+	return err
+}
+
+func (l *link) offerRing(c *net.UnixConn) error {
+	r := l.receiver
+	size := min(max(1<<bits.Len(uint(r.inbox.Limit()-1)), ring.MinSize), ring.MaxSize)
+	segment, err := shm.NewSegment(ring.ControlSize + size)
+	if err != nil {
+		return err
+	}
+	l.ring, _ = ring.NewReader(segment.Mem) // the size is valid
+	l.ring.SetFlags(r.flags())
+	l.ring.Sleep()
+	if err := segment.Offer(c); err != nil {
+		return err
+	}
+	l.mem = segment.Mem
+	return nil
+}
+
+// rung is the doorbell's handler.
+func (l *link) rung() {
+	r := l.receiver
+	r.inbox.Mu.Lock()
+	defer r.inbox.Mu.Unlock()
+	if l.orphaned {
+		return
+	}
+	var heard [1]byte
+	if _, err := l.bell.Read(heard[:]); err != nil {
+		l.hangUp()
+	}
+	r.activate(l)
+	l.attend(false)
+}
+
+var chime = func() (v sock.Vector) {
+	v.Add([]byte{0})
+	return v
+}()
+
+// wakeSender cannot fail to any effect: a full socket already holds a wake-up, and rung sees a dead one.
+func (l *link) wakeSender() {
+	if !l.orphaned {
+		_, _ = l.bell.Write(chime)
+	}
+}
+
+func (l *link) hangUp() {
+	if !l.orphaned {
+		l.orphaned = true
+		l.receiver.doorbells.Ignore(l.bell.FD())
+		l.bell.Close()
 	}
 }
 
@@ -79,7 +133,7 @@ func (l *link) attend(graceOver bool) {
 	// The request is withdrawn first, so that a newer one is not lost with it.
 	answer := l.ring.Answer()
 	if l.spill(0); answer {
-		l.bell.Ring()
+		l.wakeSender()
 	}
 }
 
@@ -133,7 +187,7 @@ func (l *link) assemble(remaining int) {
 func (l *link) take(dst []byte, remaining int) int {
 	n, wake := l.ring.Take(dst, remaining)
 	if wake {
-		l.bell.Ring()
+		l.wakeSender()
 	}
 	return n
 }

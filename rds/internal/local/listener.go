@@ -4,13 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"math/bits"
 	"net"
 	"net/netip"
 	"sync"
 	"time"
 
-	"github.com/weft-rdma/weft/internal/ring"
+	"github.com/weft-rdma/weft/internal/poller"
 	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
@@ -27,12 +26,13 @@ var (
 // A Receiver is a bound port, and the rings that lead to it. Its inbox's lock
 // guards it, and methods need that lock unless they say otherwise.
 type Receiver struct {
-	listener *net.UnixListener
-	inbox    *inbox.Inbox
-	log      *slog.Logger
-	running  sync.WaitGroup
+	listener  *net.UnixListener
+	inbox     *inbox.Inbox
+	doorbells *poller.Poller
+	log       *slog.Logger
+	running   sync.WaitGroup
 
-	conns map[*net.UnixConn]struct{}
+	conns map[*net.UnixConn]struct{} // of senders that have no ring yet
 	links map[netip.AddrPort]*link
 
 	// Readers poll only the active links, and the others ring when they have data.
@@ -53,8 +53,8 @@ func Bind(addr netip.AddrPort) (*Receiver, error) {
 }
 
 // Start lets senders in. It needs no lock.
-func (r *Receiver) Start(in *inbox.Inbox, log *slog.Logger) {
-	r.inbox, r.log = in, log
+func (r *Receiver) Start(in *inbox.Inbox, doorbells *poller.Poller, log *slog.Logger) {
+	r.inbox, r.doorbells, r.log = in, doorbells, log
 	r.running.Go(func() { shm.Serve(r.listener.AcceptUnix, r.accepted) })
 }
 
@@ -81,13 +81,13 @@ func (r *Receiver) Close() {
 func (r *Receiver) accepted(c *net.UnixConn) {
 	r.inbox.Mu.Lock()
 	defer r.inbox.Mu.Unlock()
-	if r.conns == nil || len(r.conns) >= 2*MaxSenders { // counting those that have yet to say hello
+	if r.conns == nil || len(r.conns) >= MaxSenders {
 		c.Close()
 		return
 	}
 	r.conns[c] = struct{}{}
 	r.running.Go(func() {
-		r.serve(c)
+		r.greet(c)
 		c.Close()
 		r.inbox.Mu.Lock()
 		defer r.inbox.Mu.Unlock()
@@ -95,28 +95,24 @@ func (r *Receiver) accepted(c *net.UnixConn) {
 	})
 }
 
-func (r *Receiver) serve(c *net.UnixConn) {
+func (r *Receiver) greet(c *net.UnixConn) {
 	hello := make([]byte, 128)
 	_ = c.SetReadDeadline(time.Now().Add(helloTimeout))
 	n, err := c.Read(hello)
 	if err != nil {
 		return // a process that only wanted to know who holds the port
 	}
-	_ = c.SetReadDeadline(time.Time{})
 	from, err := parseHello(hello[:n])
 	if err == nil {
 		err = authenticate(c, from)
 	}
-	var l *link
 	if err == nil {
-		l, err = r.admit(c, from)
+		err = r.admit(c, from)
 	}
 	if err != nil {
 		r.log.Debug("local sender refused", "from", from, "cause", err)
 		shm.Refuse(c, err)
-		return
 	}
-	l.serve()
 }
 
 // authenticate checks that the process behind c is the one that has from bound.
@@ -134,28 +130,20 @@ func authenticate(c *net.UnixConn, from netip.AddrPort) error {
 	return nil
 }
 
-func (r *Receiver) admit(c *net.UnixConn, from netip.AddrPort) (*link, error) {
+func (r *Receiver) admit(c *net.UnixConn, from netip.AddrPort) error {
 	// Held throughout, so that the sender sees the right flags from its first datagram.
 	r.inbox.Mu.Lock()
 	defer r.inbox.Mu.Unlock()
 	earlier := r.links[from]
 	switch {
 	case r.inbox.Closed():
-		return nil, errClosing
+		return errClosing
 	case earlier == nil && len(r.links) >= MaxSenders:
-		return nil, errTooManySenders
+		return errTooManySenders
 	}
-	size := min(max(1<<bits.Len(uint(r.inbox.Limit()-1)), ring.MinSize), ring.MaxSize)
-	segment, err := shm.NewSegment(ring.ControlSize + size)
-	if err != nil {
-		return nil, err
-	}
-	l := &link{receiver: r, from: from, conn: c, bell: shm.NewDoorbell(c), mem: segment.Mem}
-	l.ring, _ = ring.NewReader(l.mem) // the size is valid
-	l.ring.SetFlags(r.flags())
-	l.ring.Sleep()
-	if err := segment.Offer(c); err != nil {
-		return nil, err
+	l := &link{receiver: r, from: from}
+	if err := l.connect(c); err != nil {
+		return err
 	}
 	if earlier != nil {
 		// Its sender has given up on what is left, which must not arrive after newer datagrams.
@@ -164,5 +152,5 @@ func (r *Receiver) admit(c *net.UnixConn, from netip.AddrPort) (*link, error) {
 		l.ring.SetFlags(r.flags())
 	}
 	r.links[from] = l
-	return l, nil
+	return nil
 }

@@ -130,7 +130,7 @@ func (r *Receiver) CongestionChanged() {
 	for _, l := range r.links {
 		l.ring.SetFlags(flags)
 		if flags == 0 && l.ring.Answer() {
-			l.bell.Ring()
+			l.wakeSender()
 		}
 	}
 }
@@ -177,5 +177,5 @@ func (r *Receiver) remove(l *link) {
 	l.partial.Discard()
 	shm.Unmap(l.mem)
 	l.mem = nil
-	_ = l.conn.CloseRead() // ends its goroutine, which closes the connection
+	l.hangUp()
 }

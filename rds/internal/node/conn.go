@@ -98,7 +98,7 @@ func (p *peer) serve(tcp *sock.TCP) {
 		p.mu.Lock()
 	}
 	p.collectTCPAcks()
-	p.node.writable.Ignore(tcp)
+	p.node.writable.Ignore(tcp.FD())
 	if errors.Is(c.cause, errNodeClosed) {
 		tcp.Close()
 	} else {

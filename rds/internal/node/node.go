@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/weft-rdma/weft/internal/inspect"
+	"github.com/weft-rdma/weft/internal/poller"
 	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/sock"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
@@ -55,8 +56,8 @@ type Node struct {
 
 	hostMu   sync.Mutex
 	stopHost func() // nil until this process owns the TCP port
-	readable *sock.Poller
-	writable *sock.Poller
+	readable *poller.Poller
+	writable *poller.Poller
 	polling  polling
 	deferred atomic.Pointer[peer] // see PushDeferred
 
@@ -70,13 +71,17 @@ type Node struct {
 // Acquire returns the node of a local address, which lives until the matching
 // Release. It hosts the address at once if no other process does, or else as
 // soon as that one has gone.
-func Acquire(addr netip.Addr, log *slog.Logger) *Node {
+func Acquire(addr netip.Addr, log *slog.Logger) (*Node, error) {
 	registry.Lock()
 	defer registry.Unlock()
 	n := registry.nodes[addr]
 	if n == nil {
+		readable, err := poller.New(poller.Readable)
+		if err != nil {
+			return nil, err
+		}
 		n = &Node{
-			addr: addr, log: log.With("node", addr),
+			readable: readable, addr: addr, log: log.With("node", addr),
 			inboxes: map[uint16]*inbox.Inbox{}, peers: map[netip.Addr]*peer{},
 			changedPorts: map[uint16]struct{}{}, portChanges: make(chan struct{}, 1),
 		}
@@ -89,7 +94,7 @@ func Acquire(addr netip.Addr, log *slog.Logger) *Node {
 	}
 	n.users++
 	_ = n.Host() // sockets work on this host without it, and are told when they need more
-	return n
+	return n, nil
 }
 
 // Release undoes Acquire. The last one closes the connections in good order.
@@ -111,14 +116,18 @@ func (n *Node) Release() {
 		return
 	}
 	n.goroutines.Wait()
+	n.readable.Close()
 	if n.stopHost != nil {
-		n.readable.Close()
 		n.writable.Close()
 	}
 }
 
 // Addr returns the node's address.
 func (n *Node) Addr() netip.Addr { return n.addr }
+
+// Poller watches the node's connections. The address's sockets have it watch their
+// doorbells too, so that a reader can wait for both at once.
+func (n *Node) Poller() *poller.Poller { return n.readable }
 
 // Host makes sure that this process owns the address's TCP port.
 func (n *Node) Host() error {
@@ -135,7 +144,7 @@ func (n *Node) Host() error {
 	} else if err != nil {
 		return err
 	}
-	if err := n.startPollers(); err != nil {
+	if n.writable, err = poller.New(poller.Writable); err != nil {
 		listener.Close()
 		return err
 	}
@@ -147,16 +156,6 @@ func (n *Node) Host() error {
 	n.goroutines.Go(func() { shm.Serve(listener.Accept, n.accepted) })
 	n.log.Debug("hosting the address")
 	return nil
-}
-
-func (n *Node) startPollers() (err error) {
-	if n.readable, err = sock.NewPoller(sock.Readable); err != nil {
-		return err
-	}
-	if n.writable, err = sock.NewPoller(sock.Writable); err != nil {
-		n.readable.Close()
-	}
-	return err
 }
 
 // run waits for the TCP port, and then tells the peers about congestion.

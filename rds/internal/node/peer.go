@@ -160,13 +160,13 @@ func (n *Node) Ping(ctx context.Context, addr netip.Addr, timeout time.Duration)
 
 	expired := time.NewTimer(timeout)
 	defer expired.Stop()
-	n.Park()
-	select {
-	case <-answered:
-	case <-ctx.Done():
-	case <-expired.C:
-	}
-	n.Unpark()
+	n.relyOnPoller(func() {
+		select {
+		case <-answered:
+		case <-ctx.Done():
+		case <-expired.C:
+		}
+	})
 
 	p.mu.Lock()
 	select {

@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/weft-rdma/weft/rds/internal/inbox"
 	"github.com/weft-rdma/weft/rds/internal/session"
 )
 
@@ -66,14 +67,26 @@ func (c *conn) poll(offer *session.Offer) bool {
 	return got
 }
 
-// Park must precede any wait for something that the network brings.
-func (n *Node) Park() { n.polling.park() }
+// ParkReader is [inbox.Inbox.Park], with every connection watched meanwhile.
+func (n *Node) ParkReader(in *inbox.Inbox) {
+	n.polling.park()
+	in.Park(n.readable)
+	n.polling.unpark()
+}
 
-// Unpark follows that wait.
-func (n *Node) Unpark() {
-	n.polling.mu.Lock()
-	defer n.polling.mu.Unlock()
-	n.polling.parked--
+// relyOnPoller calls wait, which parks until the network has brought something.
+func (n *Node) relyOnPoller(wait func()) {
+	n.polling.park()
+	n.readable.Follow()
+	wait()
+	n.readable.Unfollow()
+	n.polling.unpark()
+}
+
+func (s *polling) unpark() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.parked--
 }
 
 func (s *polling) park() {
@@ -86,7 +99,7 @@ func (s *polling) park() {
 }
 
 func (s *polling) watch(c *conn) {
-	if c.peer.node.readable.Watch(c.tcp, c.onReadable) == nil {
+	if c.peer.node.readable.Watch(c.tcp.FD(), c.onReadable) == nil {
 		return
 	}
 	// Out of kernel memory or epoll watches. Nobody would read it, so start over.
@@ -133,7 +146,7 @@ func (s *polling) claim(c *conn) {
 		if s.parked == 0 && s.recent.Load() == c && s.claims[i].CompareAndSwap(nil, c) {
 			s.recent.Store(nil)
 			c.claimed = true
-			c.peer.node.readable.Ignore(c.tcp)
+			c.peer.node.readable.Ignore(c.tcp.FD())
 		}
 	}
 }
@@ -176,5 +189,5 @@ func (s *polling) forget(c *conn) {
 	for i := range s.claims {
 		s.claims[i].CompareAndSwap(c, nil)
 	}
-	c.peer.node.readable.Ignore(c.tcp)
+	c.peer.node.readable.Ignore(c.tcp.FD())
 }

@@ -170,7 +170,7 @@ func (s *sender) Solicit(bool) bool {
 	s.polled = true
 	s.Mu.Unlock()
 	news := s.waiter.Wait(func() bool {
-		got := p.node.Poll(nil)
+		got := p.node.Poll(nil) || p.node.readable.Glance()
 		s.Mu.Lock()
 		defer s.Mu.Unlock()
 		if p.conn != nil && p.collectTCPAcks() {
@@ -183,11 +183,7 @@ func (s *sender) Solicit(bool) bool {
 	return news
 }
 
-func (s *sender) Park() {
-	s.peer.node.Park()
-	s.Wait()
-	s.peer.node.Unpark()
-}
+func (s *sender) Park() { s.peer.node.relyOnPoller(s.Wait) }
 
 func (s *sender) Abandon(cause error) {
 	if !s.HasEnded() {
@@ -253,7 +249,7 @@ func (p *peer) block(err error) {
 		if c.onWritable == nil {
 			c.onWritable = c.writable
 		}
-		err = p.node.writable.Watch(c.tcp, c.onWritable)
+		err = p.node.writable.Watch(c.tcp.FD(), c.onWritable)
 	}
 	if err != nil {
 		c.cut(fmt.Errorf("the connection broke: %w", err))
@@ -266,7 +262,7 @@ func (c *conn) writable() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.conn == c {
-		p.node.writable.Ignore(c.tcp)
+		p.node.writable.Ignore(c.tcp.FD())
 		p.blocked = false
 		p.write(nil, nil)
 		p.schedule()
