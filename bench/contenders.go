@@ -13,6 +13,7 @@ type finder func(context.Context, *harness) ([]contender, error)
 // finders holds the contenders, by the names that rows and -one use.
 var finders = map[string]finder{
 	"weft":   builtIn("weft", "Weft"),
+	"ring":   builtIn("ring", "a bare ring"),
 	"net":    builtIn("net", "Go TCP"),
 	"grpc":   builtIn("grpc", grpcName),
 	"ucx":    findUCX,
@@ -22,6 +23,7 @@ var finders = map[string]finder{
 // openers holds the contenders written in Go.
 var openers = map[string]opener{
 	"weft": openWeft,
+	"ring": openRing,
 	"net":  openNet,
 	"grpc": openGRPC,
 }

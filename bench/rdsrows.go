@@ -25,6 +25,13 @@ func speed(t transport, l load, goal target, peers ...string) row {
 	return r
 }
 
+// floor shows how much is left to gain on one host where a peer is near the limit too.
+func floor(l load, goal target) row {
+	r := speed(shm, l, goal, "ring")
+	r.id, r.table = "floor/shm/"+l.id, "Against the floor"
+	return r
+}
+
 // scale compares Weft, under the conditions in extra, with Weft without them.
 func scale(t transport, id, title string, extra job, goal target) row {
 	simple := smallRate.job(t)

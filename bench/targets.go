@@ -8,6 +8,7 @@ import "slices"
 func rdsRows() []row {
 	return slices.Concat(
 		speedRows(),
+		[]row{floor(medium, target{bound: atLeast, limit: 0.9})},
 		scaleRows(shm), scaleRows(tcp),
 		weatherRows(shm), weatherRows(tcp),
 		costRows(shm), costRows(tcp),
