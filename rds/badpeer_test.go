@@ -17,6 +17,7 @@ import (
 
 	"github.com/weft-rdma/weft/internal/ring"
 	"github.com/weft-rdma/weft/internal/shm"
+	"github.com/weft-rdma/weft/internal/sock"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds"
 )
@@ -78,6 +79,23 @@ func TestAMalformedOrStalledPeerLosesOnlyItsOwnConnection(t *testing.T) {
 				t.Errorf("the good peer's connection suffered: %+v", good)
 			}
 		})
+	}
+}
+
+func TestAHeaderWithNoPayloadDoesNotKeepAReaderSpinning(t *testing.T) {
+	echo := startChild(t, "echo", netip.AddrPortFrom(newHost(), 4000), rds.Config{})
+	bad := dialNode(t, echo.addr.Addr())
+	flow := wire.Frame{Kind: wire.Open, SrcPort: 7, DstPort: 4000}
+	says := append(greeting(wire.WeftGreeting), frame(flow)...)
+	flow.Kind = wire.Data
+	says = append(says, frame(flow)...)
+	flow.Seq, flow.Arg = 1, 32<<10
+	_, err := bad.Write(append(says, frame(flow)...))
+	must(t, err)
+	before := cpuTime(t, echo.Process.Pid)
+	time.Sleep(500 * time.Millisecond)
+	if used := cpuTime(t, echo.Process.Pid) - before; used > 200*time.Millisecond {
+		t.Errorf("waiting took %v of CPU time", used)
 	}
 }
 
@@ -194,7 +212,7 @@ func fakeLocalReceiver(t *testing.T, addr netip.AddrPort, offer func(*net.UnixCo
 	l, err := shm.Listen("rds/" + addr.String())
 	must(t, err)
 	t.Cleanup(func() { l.Close() })
-	go shm.Serve(l.AcceptUnix, func(c *net.UnixConn) {
+	go sock.Serve(l.AcceptUnix, func(c *net.UnixConn) {
 		defer c.Close()
 		if _, err := c.Read(make([]byte, 128)); err == nil {
 			offer(c)

@@ -123,7 +123,10 @@ func TestAStoppedPeerIsWaitedForBeyondTheTimeout(t *testing.T) {
 		peer.echoes(t, a, mixed, 10)
 		peer.stop(t)
 		time.AfterFunc(3*p.config.Timeout, func() { _ = peer.Process.Signal(syscall.SIGCONT) })
+		newcomer := p.sender(t)
+		must(t, sized(100).send(newcomer, peer.addr, 0, 1))
 		peer.echoes(t, a, sized(100_000), 200)
+		must(t, sized(100).receive(newcomer, peer.addr, 0, 1))
 	})
 }
 

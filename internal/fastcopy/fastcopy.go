@@ -24,7 +24,7 @@ const trialEvery = 128
 // A method fills dst from the start of src.
 type method struct {
 	copy     func(dst, src []byte)
-	handicap time.Duration // percent added to its time, for what it costs the reader
+	handicap int // percent added to its time, for what it costs the reader
 }
 
 var plain = method{copy: func(dst, src []byte) { copy(dst, src) }}
@@ -51,7 +51,7 @@ func (c *Copier) Copy(dst, src []byte) {
 }
 
 func (c *Copier) record(trial int, cost time.Duration) {
-	cost += cost * methods[trial].handicap / 100
+	cost += time.Duration(int(cost) * methods[trial].handicap / 100)
 	if known := c.cost[trial]; known != 0 {
 		// An interrupt or a page fault must not pass for the method's cost.
 		cost = (3*known + min(cost, 2*known)) / 4

@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/weft-rdma/weft/internal/shm"
+	"github.com/weft-rdma/weft/internal/sock"
 )
 
 const (
@@ -36,7 +37,7 @@ func Serve(describe func(*Process)) (stop func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	go shm.Serve(l.AcceptUnix, func(c *net.UnixConn) {
+	go sock.Serve(l.AcceptUnix, func(c *net.UnixConn) {
 		defer c.Close()
 		if viewer, err := shm.Peer(c); err != nil || !mayInspect(int(viewer.Uid), os.Geteuid()) {
 			return

@@ -118,7 +118,7 @@ func (p *Poller) leadUntilWoken(s *Sleeper) {
 	defer p.lead.Unlock()
 	p.leader = s
 	s.leading.Store(p)
-	for !s.isWoken() && p.fd >= 0 {
+	for !s.woken.Load() && p.fd >= 0 {
 		// Only an interruption makes this fail. One meant for an earlier leader may come late.
 		if p.raw.Read(p.serve) != nil {
 			_ = p.file.SetReadDeadline(time.Time{})
@@ -133,17 +133,20 @@ func (p *Poller) serveLeader(uintptr) bool {
 	s := p.leader
 	// Handlers often wake the leader itself, which needs no interruption.
 	s.leading.Store(nil)
-	for round := 0; !s.isWoken() && p.runHandlers(); round++ {
+	for round := 0; !s.woken.Load() && p.runHandlers(); round++ {
 		if round > 0 {
 			runtime.Gosched() // the goroutines that the handlers woke may take over
 		}
 	}
 	s.leading.Store(p)
-	return s.isWoken()
+	return s.woken.Load()
 }
 
 // A Sleeper is one goroutine's way to wait. A wake-up that comes early is kept.
 type Sleeper struct {
+	// A leader stores leading and then loads woken, and Wake does the reverse, so
+	// one sees the other. A sleeper that does not lead waits on wake.
+	woken   atomic.Bool
 	wake    chan struct{}
 	leading atomic.Pointer[Poller]
 }
@@ -153,6 +156,7 @@ func NewSleeper() *Sleeper { return &Sleeper{wake: make(chan struct{}, 1)} }
 
 // Wake ends the current or the next [Poller.Sleep].
 func (s *Sleeper) Wake() {
+	s.woken.Store(true)
 	select {
 	case s.wake <- struct{}{}:
 	default:
@@ -162,9 +166,8 @@ func (s *Sleeper) Wake() {
 	}
 }
 
-func (s *Sleeper) isWoken() bool { return len(s.wake) > 0 }
-
 func (s *Sleeper) consume() {
+	s.woken.Store(false)
 	select {
 	case <-s.wake:
 	default:

@@ -44,8 +44,7 @@ type roles struct {
 
 func (p *Poller) startRoles() {
 	p.own, p.resume, p.done = NewSleeper(), make(chan struct{}, 1), make(chan struct{})
-	p.vacancy = time.AfterFunc(time.Hour, p.endVacancy)
-	p.vacancy.Stop()
+	p.vacancy = clock.StoppedTimer(p.endVacancy)
 	go func() {
 		defer close(p.done)
 		for {
@@ -101,6 +100,7 @@ func (p *Poller) Sleep(s *Sleeper) {
 		p.follow()
 		p.mu.Unlock()
 		<-s.wake
+		s.woken.Store(false)
 		p.Unfollow()
 		return
 	}

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"net"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -29,21 +28,6 @@ func Listen(name string) (*net.UnixListener, error) {
 // fails with ECONNREFUSED if nobody holds the name.
 func Dial(name string) (*net.UnixConn, error) {
 	return net.DialUnix(network, nil, &net.UnixAddr{Name: Prefix + name})
-}
-
-// Serve passes each connection to handle, until accept fails with
-// net.ErrClosed. It outlasts a shortage of descriptors.
-func Serve[Conn any](accept func() (Conn, error), handle func(Conn)) {
-	for {
-		switch c, err := accept(); {
-		case err == nil:
-			handle(c)
-		case errors.Is(err, net.ErrClosed):
-			return
-		default:
-			time.Sleep(20 * time.Millisecond)
-		}
-	}
 }
 
 // Peer returns the kernel's record of who is at the other end of c.
@@ -93,4 +77,7 @@ func (d *Doorbell) Wait() bool {
 }
 
 // Close ends Wait at both ends.
-func (d *Doorbell) Close() { d.conn.Close() }
+func (d *Doorbell) Close() {
+	_ = d.conn.CloseRead() // takes effect even while a child that is being started holds a copy
+	d.conn.Close()
+}

@@ -92,7 +92,7 @@ type Flow struct {
 
 	Queue                 records.Queue // datagrams that only this process holds, or may have to send again
 	Accepted, Sent, Acked uint64        // Sent counts those that may have left
-	Open                  bool          // the receiving socket is known to be within reach
+	Reachable             bool          // the receiving socket is known to be within reach
 	Congested             bool
 
 	ended   bool
@@ -156,7 +156,7 @@ func (f *Flow) End(cause error) {
 		notDelivered.Add(uint64(f.report.NotDelivered))
 		inDoubt.Add(uint64(f.report.InDoubt))
 	}
-	f.ended, f.Open = true, false
+	f.ended, f.Reachable = true, false
 	f.Queue.Clear()
 	f.Owner.FlowEnded(f, f.report)
 	f.Changed()
@@ -165,7 +165,7 @@ func (f *Flow) End(cause error) {
 // Describe is the flow as rds-info shows it.
 func (f *Flow) Describe() inspect.Flow {
 	return inspect.Flow{
-		Dst: f.Dst, Transport: f.Transport.Name(), Open: f.Open, Congested: f.Congested,
+		Dst: f.Dst, Transport: f.Transport.Name(), Open: f.Reachable, Congested: f.Congested,
 		Accepted: f.Accepted, Unsent: f.Accepted - f.Sent, Unacknowledged: f.Sent - f.Acked,
 		QueuedBytes: f.Queue.Len().Bytes,
 	}

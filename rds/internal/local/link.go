@@ -52,6 +52,7 @@ type link struct {
 // connect gives the sender behind c a ring, and takes over a copy of c as the doorbell.
 func (l *link) connect(c *net.UnixConn) (err error) {
 	r := l.receiver
+	l.grace = clock.StoppedTimer(l.endGrace)
 	if l.bell, err = sock.Detach(c); err != nil {
 		return err
 	}
@@ -127,21 +128,13 @@ func (l *link) attend(graceOver bool) {
 	readerAtWork := in.Reads != l.readsAtAsk
 	l.readsAtAsk = in.Reads
 	if request == ring.WantSpace && readerAtWork && !graceOver && !l.orphaned {
-		l.startGrace()
+		l.grace.Reset(spillGrace)
 		return
 	}
 	// The request is withdrawn first, so that a newer one is not lost with it.
 	answer := l.ring.Answer()
 	if l.spill(0); answer {
 		l.wakeSender()
-	}
-}
-
-func (l *link) startGrace() {
-	if l.grace == nil {
-		l.grace = time.AfterFunc(spillGrace, l.endGrace)
-	} else {
-		l.grace.Reset(spillGrace)
 	}
 }
 

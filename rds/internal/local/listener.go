@@ -55,7 +55,7 @@ func Bind(addr netip.AddrPort) (*Receiver, error) {
 // Start lets senders in. It needs no lock.
 func (r *Receiver) Start(in *inbox.Inbox, doorbells *poller.Poller, log *slog.Logger) {
 	r.inbox, r.doorbells, r.log = in, doorbells, log
-	r.running.Go(func() { shm.Serve(r.listener.AcceptUnix, r.accepted) })
+	r.running.Go(func() { sock.Serve(r.listener.AcceptUnix, r.accepted) })
 }
 
 // Disconnect ends all flows into a closed inbox. The port stays claimed.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weft-rdma/weft/internal/shm"
+	"github.com/weft-rdma/weft/internal/sock"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/flow"
 )
@@ -26,7 +27,7 @@ func AnswerPings(addr netip.Addr) (stop func()) {
 	if err != nil {
 		return func() {} // whoever holds the name answers
 	}
-	go shm.Serve(l.AcceptUnix, func(c *net.UnixConn) {
+	go sock.Serve(l.AcceptUnix, func(c *net.UnixConn) {
 		shm.NewDoorbell(c).Ring()
 		c.Close()
 	})

@@ -171,9 +171,7 @@ func (r *Receiver) remove(l *link) {
 	}
 	r.deactivate(l)
 	delete(r.links, l.from)
-	if l.grace != nil {
-		l.grace.Stop()
-	}
+	l.grace.Stop()
 	l.partial.Discard()
 	shm.Unmap(l.mem)
 	l.mem = nil

@@ -34,11 +34,11 @@ type sender struct {
 	flow.Flow
 	mu     spin.Mutex
 	cancel context.CancelFunc // ends its goroutine
+	bell   *shm.Doorbell      // of the latest attempt to connect
 
-	// Valid while the flow is Open.
+	// Valid while the flow is Reachable.
 	mem    []byte
 	ring   ring.Writer
-	bell   *shm.Doorbell
 	waiter spin.Waiter
 
 	begun int // bytes of the backlog's first datagram that are in the ring already
@@ -53,6 +53,7 @@ type sender struct {
 func Open(params flow.Params, running *sync.WaitGroup) *flow.Flow {
 	s := &sender{}
 	s.Init(params, &s.mu, s)
+	s.tidy = clock.StoppedTimer(s.tidyUp)
 	var ctx context.Context
 	ctx, s.cancel = context.WithCancel(context.Background())
 	running.Go(func() { s.run(ctx) })
@@ -66,7 +67,7 @@ func (s *sender) run(ctx context.Context) {
 	deadline := clock.Now() + s.Timeout
 	var backoff flow.Backoff
 	for ctx.Err() == nil {
-		obstacle := s.connectAndServe(ctx)
+		obstacle := s.connectAndServe()
 		left := deadline - clock.Now()
 		if left <= 0 {
 			s.mu.Lock()
@@ -81,7 +82,7 @@ func (s *sender) run(ctx context.Context) {
 }
 
 // connectAndServe returns why it could not connect, or nil after the flow's end.
-func (s *sender) connectAndServe(ctx context.Context) error {
+func (s *sender) connectAndServe() error {
 	c, err := shm.Dial(name(s.Dst))
 	if errors.Is(err, syscall.ECONNREFUSED) {
 		return flow.ErrUnbound
@@ -90,8 +91,14 @@ func (s *sender) connectAndServe(ctx context.Context) error {
 	}
 	bell := shm.NewDoorbell(c)
 	defer bell.Close()
-	defer context.AfterFunc(ctx, bell.Close)()
-	if err := s.handshake(c, bell); err != nil {
+	s.mu.Lock()
+	ended := s.HasEnded()
+	s.bell = bell
+	s.mu.Unlock()
+	if ended {
+		return nil
+	}
+	if err := s.handshake(c); err != nil {
 		return err
 	}
 	for alive := true; alive; {
@@ -106,7 +113,7 @@ func (s *sender) connectAndServe(ctx context.Context) error {
 }
 
 // handshake has no time limit: a process that holds the port is alive.
-func (s *sender) handshake(c *net.UnixConn, bell *shm.Doorbell) error {
+func (s *sender) handshake(c *net.UnixConn) error {
 	if _, err := c.Write([]byte(helloPrefix + s.Src.String())); err != nil {
 		return flow.ErrUnbound
 	}
@@ -120,14 +127,14 @@ func (s *sender) handshake(c *net.UnixConn, bell *shm.Doorbell) error {
 		shm.Unmap(mem)
 		return err
 	}
-	s.mem, s.bell, s.Open = mem, bell, true
+	s.mem, s.Reachable = mem, true
 	s.update()
 	return nil
 }
 
 // isClear reports whether a datagram may go straight into the ring.
 func (s *sender) isClear() bool {
-	return s.Open && s.ring.Flags() == 0 && !s.Congested && s.Queue.Len().Records == 0
+	return s.Reachable && s.ring.Flags() == 0 && !s.Congested && s.Queue.Len().Records == 0
 }
 
 func (s *sender) Put(p []byte) flow.Verdict {
@@ -205,7 +212,7 @@ func (s *sender) keep(p []byte, written int) {
 // catchUp is the slow start of Put. It empties the backlog if the reader keeps
 // up, so that a backlog does not put an extra copy on a fast stream for good.
 func (s *sender) catchUp() flow.Verdict {
-	if s.readFlags(); s.Open && !s.Congested {
+	if s.readFlags(); s.Reachable && !s.Congested {
 		s.pump(true)
 	}
 	verdict := s.Admit()
@@ -256,18 +263,19 @@ func (s *sender) commit() {
 		s.bell.Ring()
 	}
 	if !s.tidying {
-		s.startTidying()
+		s.tidying = true
+		s.tidy.Reset(tidyEvery)
 	}
 }
 
 func (s *sender) ask(r ring.Request) {
-	if s.Open && s.ring.Ask(r) {
+	if s.Reachable && s.ring.Ask(r) {
 		s.bell.Ring()
 	}
 }
 
 func (s *sender) readFlags() {
-	if !s.Open {
+	if !s.Reachable {
 		return
 	}
 	flags := s.ring.Flags()
@@ -288,7 +296,7 @@ func (s *sender) readAcks() (news bool) {
 
 // update takes in whatever the receiver has done.
 func (s *sender) update() {
-	if s.readFlags(); !s.Open {
+	if s.readFlags(); !s.Reachable {
 		return
 	}
 	s.pump(false)
@@ -300,7 +308,7 @@ func (s *sender) update() {
 }
 
 func (s *sender) Solicit(all bool) bool {
-	if !s.Open || !all {
+	if !s.Reachable || !all {
 		return false // Put has polled and asked
 	}
 	if s.pump(true); s.readAcks() || !s.Congested && s.waiter.Wait(s.readAcks) {
@@ -315,27 +323,20 @@ func (s *sender) Abandon(cause error) {
 	if s.HasEnded() {
 		return
 	}
-	if s.Open {
+	if s.Reachable {
 		closed := s.ring.Flags()&flagClosed != 0
 		if s.readAcks(); closed {
 			s.Sent, cause = s.Acked, flow.ErrPeerClosed
 		}
 		shm.Unmap(s.mem)
 	}
-	if s.tidy != nil {
-		s.tidy.Stop()
+	if s.bell != nil {
+		// Now, or a late hello could displace this flow's successor at the receiver.
+		s.bell.Close()
 	}
+	s.tidy.Stop()
 	s.cancel()
 	s.End(cause)
-}
-
-func (s *sender) startTidying() {
-	s.tidying = true
-	if s.tidy == nil {
-		s.tidy = time.AfterFunc(tidyEvery, s.tidyUp)
-	} else {
-		s.tidy.Reset(tidyEvery)
-	}
 }
 
 // tidyUp gives back the pages of a ring that is idle, or so slow that it would
@@ -343,7 +344,7 @@ func (s *sender) startTidying() {
 func (s *sender) tidyUp() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.Open {
+	if !s.Reachable {
 		return
 	}
 	position := s.ring.Position()

@@ -78,7 +78,7 @@ func (p *peer) serve(tcp *sock.TCP) {
 	p.node.polling.watch(c)
 	for closing := p.node.closing.Done(); !c.finished; {
 		p.scheduled = false
-		p.write(nil, nil)
+		p.write()
 		p.schedule()
 		p.mu.Unlock()
 		select {
@@ -183,6 +183,9 @@ func (c *conn) readOnce(offer *session.Offer) (got, borrowing bool) {
 	}
 	n, err := c.tcp.Read(buf)
 	if n == 0 && err == nil {
+		if p.session.Awaited() == p.session.PayloadSize() {
+			p.session.Withdraw() // a payload that has not begun is not worth waiting for
+		}
 		return false, p.session.Borrowing()
 	}
 

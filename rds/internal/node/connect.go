@@ -65,7 +65,7 @@ func (n *Node) accepted(tcp *sock.TCP) {
 		p.knocked, p.redialUntil = true, max(p.redialUntil, clock.Now()+redialAfterKnock)
 		// The peer thinks that there is no connection. If we have one, test it.
 		p.session.Heartbeat()
-		p.checkAt = min(p.checkAt, clock.Now()+checkEvery)
+		p.checkAt = min(p.checkAt, clock.Now()+healthEvery)
 	} else {
 		if len(p.incoming) == maxIncoming {
 			p.incoming[0].Abort()
@@ -130,7 +130,7 @@ func (p *peer) run() {
 		tcp.Abort()
 	}
 	p.running, p.incoming = false, nil
-	if p.timer != nil && p.node.closing.Err() != nil {
+	if p.node.closing.Err() != nil {
 		p.timer.Stop()
 	}
 }

@@ -19,9 +19,9 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/poller"
-	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/sock"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
@@ -85,6 +85,7 @@ func Acquire(addr netip.Addr, log *slog.Logger) (*Node, error) {
 			inboxes: map[uint16]*inbox.Inbox{}, peers: map[netip.Addr]*peer{},
 			changedPorts: map[uint16]struct{}{}, portChanges: make(chan struct{}, 1),
 		}
+		n.polling.review = clock.StoppedTimer(n.polling.reviewClaims)
 		n.closing, n.stop = context.WithCancel(context.Background())
 		if registry.nodes == nil {
 			registry.nodes = map[netip.Addr]*Node{}
@@ -153,7 +154,7 @@ func (n *Node) Host() error {
 		stopPings()
 		listener.Close()
 	}
-	n.goroutines.Go(func() { shm.Serve(listener.Accept, n.accepted) })
+	n.goroutines.Go(func() { sock.Serve(listener.Accept, n.accepted) })
 	n.log.Debug("hosting the address")
 	return nil
 }

@@ -19,11 +19,11 @@ import (
 const (
 	// TCP's own retries back off to minutes, so a connection that has been
 	// silent this long is replaced: a fresh one notices a healed path at once.
-	maxSilence = 5 * time.Second
-	checkEvery = 250 * time.Millisecond
+	maxSilence  = 5 * time.Second
+	healthEvery = 250 * time.Millisecond
 )
 
-var errSilent = fmt.Errorf("the peer's host was silent for %v", maxSilence)
+var errLongSilence = fmt.Errorf("the peer's host was silent for %v", maxSilence)
 
 // A peer is a session together with its connection. mu guards all that follows it.
 type peer struct {
@@ -52,16 +52,18 @@ type peer struct {
 }
 
 func newPeer(n *Node, addr netip.Addr) *peer {
-	return &peer{
+	p := &peer{
 		node: n, addr: addr, wake: make(chan struct{}, 1),
 		session: session.New(n, addr, rand.Uint32()), timerAt: session.Never, checkAt: session.Never,
 	}
+	p.timer = clock.StoppedTimer(p.tick)
+	return p
 }
 
 // settle does what the session needs after any call. It may release mu for a while.
 func (p *peer) settle() {
 	if p.session.Urgent() {
-		p.write(nil, nil)
+		p.write()
 	}
 	p.schedule()
 }
@@ -69,11 +71,7 @@ func (p *peer) settle() {
 func (p *peer) schedule() {
 	if due := min(p.session.Due(), p.checkAt); due < p.timerAt {
 		p.timerAt = due
-		if p.timer == nil {
-			p.timer = time.AfterFunc(due-clock.Now(), p.tick)
-		} else {
-			p.timer.Reset(due - clock.Now())
-		}
+		p.timer.Reset(due - clock.Now())
 	}
 }
 
@@ -108,9 +106,9 @@ func (p *peer) checkHealth(now time.Duration) {
 	if p.conn.owedSince == 0 {
 		p.conn.owedSince = now // before that, it had no reason to speak
 	}
-	p.contact, p.checkAt = max(p.contact, now-silence), now+checkEvery
+	p.contact, p.checkAt = max(p.contact, now-silence), now+healthEvery
 	if now-max(p.contact, p.conn.owedSince) >= maxSilence {
-		p.conn.cut(errSilent)
+		p.conn.cut(errLongSilence)
 	}
 }
 
@@ -154,7 +152,7 @@ func (n *Node) Ping(ctx context.Context, addr netip.Addr, timeout time.Duration)
 		return err
 	}
 	p.start()
-	p.checkAt = min(p.checkAt, clock.Now()+checkEvery)
+	p.checkAt = min(p.checkAt, clock.Now()+healthEvery)
 	p.settle()
 	p.mu.Unlock()
 

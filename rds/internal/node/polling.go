@@ -128,11 +128,7 @@ func (s *polling) noteActivity(c *conn) {
 	s.busy.Store(true)
 	if !s.reviewing {
 		s.reviewing = true
-		if s.review == nil {
-			s.review = time.AfterFunc(reviewEvery, s.reviewClaims)
-		} else {
-			s.review.Reset(reviewEvery)
-		}
+		s.review.Reset(reviewEvery)
 	}
 }
 

@@ -99,9 +99,9 @@ func (s *sender) enqueue(datagram []byte) (written bool) {
 	slot := p.session.Enqueue(&s.Sender, len(datagram))
 	p.gathered += wire.FrameLen + len(datagram)
 	if len(datagram) >= writeThroughFrom {
-		p.write(slot, datagram)
+		p.writeThrough(slot, datagram)
 	} else if copy(slot, datagram); p.gathered >= gatherBytes && p.canWrite() {
-		p.write(nil, nil)
+		p.write()
 	} else {
 		return false
 	}
@@ -125,7 +125,7 @@ func (p *peer) writeOrDefer() {
 	}
 	p.heard = false
 	if p.burst++; p.burst <= inlineWrites {
-		p.write(nil, nil)
+		p.write()
 		return
 	}
 	p.scheduled = true
@@ -141,7 +141,7 @@ func (n *Node) PushDeferred() {
 	}
 	if p := n.deferred.Swap(nil); p != nil {
 		p.mu.Lock()
-		p.write(nil, nil)
+		p.write()
 		p.schedule()
 		p.mu.Unlock()
 	}
@@ -162,9 +162,9 @@ func (s *sender) Solicit(bool) bool {
 	if s.Outstanding() {
 		p.session.Solicit()
 	}
-	p.write(nil, nil)
+	p.write()
 	p.schedule()
-	if !s.Open || s.polled || !p.node.Busy() && !p.session.AwaitsTCP() {
+	if !s.Reachable || s.polled || !p.node.Busy() && !p.session.AwaitsTCP() {
 		return s.Acked != acked
 	}
 	s.polled = true
@@ -195,9 +195,12 @@ func (s *sender) Abandon(cause error) {
 func (p *peer) canWrite() bool { return p.conn != nil && !p.writing && !p.blocked }
 
 // write sends a batch of the session's output, if nobody else is sending, and
-// leaves the rest to the peer's goroutine. It releases mu meanwhile. If slot is
-// not nil, it is a payload just enqueued, which write fills from datagram.
-func (p *peer) write(slot, datagram []byte) {
+// leaves the rest to the peer's goroutine. It releases mu meanwhile.
+func (p *peer) write() { p.writeThrough(nil, nil) }
+
+// writeThrough is write when slot, a payload just enqueued, has yet to be filled
+// from datagram. Being the newest, slot can only be the end of a segment.
+func (p *peer) writeThrough(slot, datagram []byte) {
 	if !p.canWrite() {
 		copy(slot, datagram)
 		return
@@ -264,7 +267,7 @@ func (c *conn) writable() {
 	if p.conn == c {
 		p.node.writable.Ignore(c.tcp.FD())
 		p.blocked = false
-		p.write(nil, nil)
+		p.write()
 		p.schedule()
 	}
 }

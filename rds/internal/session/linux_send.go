@@ -81,7 +81,7 @@ func (s *Session) openTowardLinux(sender *Sender) {
 	}
 	sender.Congested = s.linux.congested != nil && s.linux.congested.Has(sender.Dst.Port())
 	sender.progress = sender.progress || !sender.bound || sender.Congested
-	sender.Open, sender.bound = true, true
+	sender.Reachable, sender.bound = true, true
 	s.changed(sender)
 }
 

@@ -155,7 +155,7 @@ func TestFlowNumbersWrap(t *testing.T) {
 
 	const start = 1<<32 - 3
 	sender, r := &w.ledger[0].sender, b.session.weft.receivers[firstPort][firstPort]
-	sender.Accepted, sender.Sent, sender.Acked, r.placed, r.newest = start, start, start, start, start
+	sender.Accepted, sender.Sent, sender.Acked, r.placed = start, start, start, start
 	for i := range 6 {
 		a.session.Enqueue(sender, 1)[0] = 'a' + byte(i)
 	}
@@ -219,6 +219,31 @@ func TestAFloodingLinuxPeerIsBarredWithNothingLost(t *testing.T) {
 	s.wantQueue(strings.Repeat(payload, int(seq)))
 	if s.session.Barred() {
 		t.Fatal("the peer is still barred after the port cleared")
+	}
+}
+
+func TestNoNumberingNewFlowOrReconnectHidesAFlood(t *testing.T) {
+	s := newScript(t, Weft)
+	s.feed(fromWeft(wire.Open, 0, nil), fromWeft(wire.Data, 1<<30, nil))
+	var err error
+	for seq := uint32(0); err == nil && seq < 50; seq++ {
+		err = s.session.Input(0, fromWeft(wire.Data, seq, filler[:wire.MaxPayload]), nil)
+		s.output()
+	}
+	if !errors.Is(err, ErrFlood) {
+		t.Fatalf("got %v", err)
+	}
+	in := s.sockets[0].inbox
+	for in.Excess() > 2*wire.MaxPayload { // there is room, but the port is still congested
+		in.Take([]inbox.Message{{}})
+	}
+	before := in.Len()
+	s.reconnect(Weft)
+	f := wire.Frame{Kind: wire.Open, SrcPort: peerPort, DstPort: firstPort, Flow: 10}
+	s.feed(weftFrame(f, nil))
+	f.Kind = wire.Data
+	if err := s.session.Input(0, weftFrame(f, nil), nil); !errors.Is(err, ErrFlood) || in.Len() != before {
+		t.Fatalf("got %v, and the queue went from %v to %v", err, before, in.Len())
 	}
 }
 

@@ -90,7 +90,7 @@ func (s *Session) Enqueue(sender *Sender, size int) []byte {
 }
 
 func (sender *Sender) canTransmit() bool {
-	return sender.Open && !sender.Congested && sender.Queue.HasUnsent() && sender.Queue.Sent().Bytes < window
+	return sender.Reachable && !sender.Congested && sender.Queue.HasUnsent() && sender.Queue.Sent().Bytes < window
 }
 
 func (s *Session) markReady(sender *Sender) {
@@ -186,15 +186,20 @@ func (s *Session) deadline(sender *Sender, contact time.Duration) time.Duration 
 	switch {
 	case sender.progress:
 		sender.progress, sender.since = false, s.now
-	case sender.Open && !sender.Outstanding():
+	case sender.Reachable && !sender.Outstanding():
 		sender.idle = true
 		return sender.since + idleFlowLife
-	case sender.Open && s.now-s.connectedAt >= min(time.Second, sender.Timeout/2):
-		// The reader is slow, not lost. A connection has to last to prove that:
+	case s.awaitsProcess(sender) && s.now-s.connectedAt >= min(time.Second, sender.Timeout/2):
+		// The peer is slow, not lost. A connection has to last to prove that:
 		// one that breaks again and again with nothing delivered is no contact.
 		sender.since = max(sender.since, contact)
 	}
 	return sender.since + sender.Timeout
+}
+
+// awaitsProcess reports whether all that a flow lacks is for the peer's process to read or answer.
+func (s *Session) awaitsProcess(sender *Sender) bool {
+	return sender.Reachable || s.speaking == Weft && sender.obstacle == nil
 }
 
 func (s *Session) obstacleOf(sender *Sender) error {

@@ -182,7 +182,7 @@ func (s *Session) Disconnected(now time.Duration, cause error) {
 	s.stopWeft()
 	s.stopLinux()
 	for _, sender := range s.sortedSenders() {
-		sender.Open, sender.obstacle = false, nil
+		sender.Reachable, sender.obstacle = false, nil
 		// With nothing outstanding the next write may as well start afresh, and
 		// then it also reaches a peer that has restarted.
 		if !sender.Outstanding() {

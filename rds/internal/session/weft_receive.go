@@ -23,8 +23,9 @@ const (
 
 	inquirySpacing = 200 * time.Microsecond
 
-	// A sender passes its window by at most one run of its queue.
-	floodBytes = window + 2*wire.MaxPayload
+	// What may be on its way when a sender is told of congestion: its window,
+	// which it passes by at most one run of its queue, and the same sent again.
+	inFlightBytes = 2 * (window + 2*wire.MaxPayload)
 )
 
 type weftState struct {
@@ -52,9 +53,8 @@ type receiver struct {
 
 	dirty         bool
 	toldCongested bool
-	deferred      bool   // a datagram found no room, and must be asked for again
-	newest        uint32 // one past the highest number seen
-	overshoot     int    // bytes of new datagrams since toldCongested
+	deferred      bool // a datagram found no room, and must be asked for again
+	allowance     int  // bytes that may still come while toldCongested
 }
 
 func (s *Session) receiveFrame(b []byte) error {
@@ -148,7 +148,9 @@ func (s *Session) resume(f wire.Frame) {
 		s.refuse(f, wire.Unknown)
 		return
 	}
-	r.epoch = s.weft.epoch
+	if r.epoch != s.weft.epoch {
+		r.epoch, r.allowance = s.weft.epoch, 0 // nothing is on its way before the first Ack
+	}
 	s.sendAck(r)
 }
 
@@ -203,16 +205,16 @@ func (s *Session) PortClosed(port uint16) {
 
 func (s *Session) receiveData(f wire.Frame) {
 	r := s.receiverOf(f)
-	if r == nil { // its sender has been told, or will be when it resumes
+	if r == nil || r.epoch != s.weft.epoch { // its sender has been told, or will be when it resumes
 		s.in.expect(f.Arg, nil)
 		return
 	}
 	s.weft.current = r
-	if int32(f.Seq-r.newest) >= 0 {
-		r.newest = f.Seq + 1
-		if r.toldCongested {
-			r.overshoot += wire.FrameLen + f.Arg
-			s.in.flooded = s.in.flooded || r.overshoot > floodBytes
+	if r.toldCongested {
+		if r.allowance -= wire.FrameLen + f.Arg; r.allowance < 0 {
+			s.in.flooded = true
+			s.in.expect(f.Arg, nil)
+			return
 		}
 	}
 	if f.Seq == r.placed {
@@ -261,9 +263,6 @@ func (s *Session) placeRun(b []byte, offer *Offer) (rest []byte) {
 	s.Received += uint64(count)
 	s.in.size, s.in.filled = 0, 0
 	r.placed += uint32(count)
-	if int32(r.placed-r.newest) > 0 {
-		r.newest = r.placed
-	}
 	s.oweAck(r, bytes)
 	return b[bytes:]
 }
@@ -296,7 +295,7 @@ func (s *Session) weftPortChanged(port uint16) {
 	}
 	receivers := s.weft.receivers[port]
 	for _, src := range slices.Sorted(maps.Keys(receivers)) {
-		if r := receivers[src]; r.hasNews() {
+		if r := receivers[src]; r.epoch == s.weft.epoch && r.hasNews() {
 			s.oweAck(r, 0)
 		}
 	}
@@ -319,7 +318,7 @@ func (s *Session) sendAck(r *receiver) {
 		if r.deferred {
 			ack.Arg = wire.AckRewind
 		}
-		r.deferred, r.overshoot = false, 0
+		r.deferred, r.allowance = false, inFlightBytes
 	}
 	s.sendFrame(ack)
 }

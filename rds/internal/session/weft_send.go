@@ -90,11 +90,11 @@ func (s *Session) receiveAnswer(f wire.Frame) error {
 }
 
 func (s *Session) receiveAck(sender *Sender, flags int) {
-	if !sender.Open || flags&wire.AckRewind != 0 {
+	if !sender.Reachable || flags&wire.AckRewind != 0 {
 		sender.Queue.Rewind()
 	}
 	sender.Congested = flags&wire.AckCongested != 0
 	sender.progress = sender.progress || !sender.bound || sender.Congested
-	sender.Open, sender.bound, sender.obstacle, sender.retryAt = true, true, nil, Never
+	sender.Reachable, sender.bound, sender.obstacle, sender.retryAt = true, true, nil, Never
 	s.changed(sender)
 }
