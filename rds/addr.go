@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -53,6 +54,8 @@ func resolveHost(host string) (netip.Addr, error) {
 
 var errWildcard = invalid("RDS has no wildcard address; name one address, such as 127.0.0.1")
 
+var broadcasts = []netip.Addr{netip.AddrFrom4([4]byte{255, 255, 255, 255}), netip.AddrFrom4([4]byte{127, 255, 255, 255})}
+
 // checkUnicast refuses what cannot be the address of one node.
 func checkUnicast(ip netip.Addr) error {
 	switch {
@@ -60,7 +63,7 @@ func checkUnicast(ip netip.Addr) error {
 		return invalid("the address is missing")
 	case ip.IsUnspecified():
 		return errWildcard
-	case ip.IsMulticast() || ip == netip.AddrFrom4([4]byte{255, 255, 255, 255}):
+	case ip.IsMulticast() || slices.Contains(broadcasts, ip):
 		return invalid("RDS has no multicast or broadcast; name one host instead of %v", ip)
 	case ip.Zone() != "" || ip.Is6() && ip.IsLinkLocalUnicast():
 		return invalid("IPv6 link-local addresses and zones are not supported; use another address than %v", ip)

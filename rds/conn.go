@@ -106,6 +106,7 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 		return c.opError("close", netip.AddrPort{}, net.ErrClosed)
 	}
 	c.startClosing()
+	_ = c.Cancel(c.addr.AddrPort) // what it sent to itself would only join the queue that goes next
 	c.stopReceiving()
 
 	failed, _ := c.awaitDelivery(ctx)

@@ -267,6 +267,26 @@ func TestEveryFlushThatWaitedIsToldOfTheFailure(t *testing.T) {
 	}
 }
 
+func TestAWriteThatWasWaitingIsToldEvenIfAFlushIs(t *testing.T) {
+	onEachPath(t, func(t *testing.T, p path) {
+		p.config.SendBuffer, p.config.Timeout = 1, 500*time.Millisecond
+		a, dst := p.sender(t), netip.AddrPortFrom(p.to, 4000)
+		must(t, sized(1).send(a, dst, 0, 1))
+		flushed := make(chan error)
+		go func() { flushed <- a.Flush(t.Context()) }()
+		_, err := a.WriteToAddrPort(nil, dst)
+		wantReport(t, err)
+		wantReport(t, <-flushed)
+		must(t, a.Close())
+	})
+}
+
+func TestCloseDoesNotWaitForWhatASocketSentToItself(t *testing.T) {
+	c := listen(t, rds.Config{Timeout: time.Hour}, netip.AddrPortFrom(newHost(), 0))
+	must(t, sized(1).send(c, c.LocalAddrPort(), 0, 1))
+	must(t, c.Shutdown(within(t, patience)))
+}
+
 // An announcingContext says when somebody first waits on it.
 type announcingContext struct {
 	context.Context

@@ -25,8 +25,9 @@ var (
 // accepted and will not be acknowledged. They are the last ones accepted: first
 // those in doubt, then those not delivered. All earlier ones arrived.
 //
-// It is returned once, by whichever comes first of a write to Dst (which then
-// sends nothing), [Conn.Flush] and [Conn.Close]. Later writes start afresh.
+// Every call that was waiting for those datagrams returns it. If none was, then
+// the next one does: a write to Dst (which then sends nothing), [Conn.Flush] or
+// [Conn.Close]. Later writes start afresh.
 type DeliveryError struct {
 	Dst          netip.AddrPort
 	NotDelivered int   // did not arrive, and never will

@@ -82,7 +82,7 @@ func (t *flowTable) FlowEnded(f *flow.Flow, r *flow.Report) {
 	delete(t.byDst, f.Dst)
 	t.recent[cacheSlot(f.Dst)].CompareAndSwap(f, nil)
 	switch {
-	case r == nil || errors.Is(r.Cause, errCanceled):
+	case !isOwed(r):
 	case len(t.reports) < maxDestinations:
 		t.reports[f.Dst] = r
 	default:
@@ -107,6 +107,22 @@ func (t *flowTable) takeReport(dst netip.AddrPort) error {
 		return nil
 	}
 	delete(t.reports, dst)
+	return deliveryError(r)
+}
+
+// isOwed reports whether the program has yet to learn what r says.
+func isOwed(r *flow.Report) bool { return r != nil && !errors.Is(r.Cause, errCanceled) }
+
+// witness returns the error, if any, for a write that was waiting when its flow ended with r.
+func (t *flowTable) witness(r *flow.Report) error {
+	if !isOwed(r) {
+		return nil
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.reports[r.Dst] == r {
+		delete(t.reports, r.Dst)
+	}
 	return deliveryError(r)
 }
 

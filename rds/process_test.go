@@ -151,6 +151,25 @@ func TestASecondProcessOnAnAddressIsToldWhenItNeedsTCP(t *testing.T) {
 	exchange(t, second, far)
 }
 
+func TestAReceiverWithNoDescriptorLeftSaysSo(t *testing.T) {
+	p := path{newHost(), newHost(), rds.Config{Timeout: time.Second}}
+	peer := startChild(t, "echo", netip.AddrPortFrom(p.to, 4000), p.config)
+	peer.echoes(t, p.sender(t), mixed, 1)
+	fds := "/proc/" + strconv.Itoa(peer.Process.Pid) + "/fd/"
+	lowestFree := uint64(0)
+	for ; ; lowestFree++ {
+		if _, err := os.Lstat(fds + strconv.FormatUint(lowestFree, 10)); err != nil {
+			break
+		}
+	}
+	must(t, unix.Prlimit(peer.Process.Pid, unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: lowestFree, Max: lowestFree}, nil))
+	a := p.sender(t)
+	must(t, sized(1).send(a, peer.addr, 0, 1))
+	if report := wantReport(t, a.Flush(within(t, patience))); !strings.Contains(report.Error(), "too many open files") {
+		t.Fatal(report)
+	}
+}
+
 // resources lists the shared memory that this process maps, and counts its descriptors.
 func resources(t *testing.T) (mappings []string, descriptors int) {
 	maps, err := os.ReadFile("/proc/self/maps")

@@ -114,13 +114,18 @@ func (c *Conn) write(p []byte, dst netip.AddrPort, wait bool) (int, error) {
 func (c *Conn) put(f *flow.Flow, p []byte, wait bool) (ended bool, err error) {
 	f.Mu.Lock()
 	defer f.Mu.Unlock()
-	for solicited := false; ; {
+	for solicited, waited := false, false; ; waited = true {
 		if err := c.writeGate.err(); err != nil {
 			return false, err
 		}
 		switch verdict := f.Transport.Put(p); {
-		case verdict == flow.Accepted || verdict == flow.Ended:
-			return verdict == flow.Ended, nil
+		case verdict == flow.Accepted:
+			return false, nil
+		case verdict == flow.Ended && waited:
+			// Even if another call is told too: p must not follow a gap unawares.
+			return true, c.flows.witness(f.Report())
+		case verdict == flow.Ended:
+			return true, nil
 		case !wait && verdict == flow.Congested:
 			refusedCongested.Add(1)
 			f.WatchCongestion()

@@ -48,6 +48,21 @@ func (i *interval) Set(text string) error {
 	return nil
 }
 
+// wholeSeconds is an interval for a format that has no finer unit.
+type wholeSeconds uint32
+
+func (s *wholeSeconds) Type() string   { return "seconds" }
+func (s *wholeSeconds) String() string { return strconv.FormatUint(uint64(*s), 10) }
+
+func (s *wholeSeconds) Set(text string) error {
+	var i interval
+	if i.Set(text) != nil || time.Duration(i)%time.Second != 0 || time.Duration(i)/time.Second > math.MaxUint32 {
+		return errors.New("write a whole number of seconds, such as 10, 30s or 5m")
+	}
+	*s = wholeSeconds(time.Duration(i) / time.Second)
+	return nil
+}
+
 // A timeLimit is an interval that cannot be zero.
 type timeLimit struct{ *interval }
 

@@ -64,7 +64,7 @@ func addAgreedFlags(flags *pflag.FlagSet, o *stress.Options) {
 	flags.VarP((*byteSize)(&o.AckSize), "ack-bytes", "a", "size of an ack (default: the least, 63 for IPv4 and 96 for IPv6)")
 	flags.Uint32VarP(&o.Depth, "depth", "d", 1, "`requests` in flight from each task to each task of the peer")
 	flags.Uint16VarP(&o.Tasks, "tasks", "t", 1, "`number` of tasks at each end, each with its own socket")
-	flags.Uint32VarP(&o.Seconds, "time", "T", 0, fmt.Sprintf("measure for this many `seconds` (default: until Ctrl-C; %d with --loopback)", loopbackSeconds))
+	flags.VarP((*wholeSeconds)(&o.Seconds), "time", "T", fmt.Sprintf("measure for this many `seconds` (default: until Ctrl-C; %d with --loopback)", loopbackSeconds))
 	flags.BoolVarP(&o.Verify, "verify", "v", false, "check payloads as well as headers (default with --loopback)")
 	flags.BoolVarP(&o.OneWay, "one-way", "o", false, "only the active end sends requests")
 	flags.Var((*zeroOrOne)(&o.CongestionMonitor), "use-cong-monitor", "wait for the congestion monitor rather than retry")

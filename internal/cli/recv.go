@@ -2,6 +2,7 @@ package cli
 
 import (
 	"fmt"
+	"net/netip"
 	"os"
 	"os/signal"
 	"syscall"
@@ -10,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weft-rdma/weft/internal/transfer"
+	"github.com/weft-rdma/weft/rds"
 )
 
 func newRecv() *cobra.Command {
@@ -40,6 +42,7 @@ func runRecv(cmd *cobra.Command, address string, timeout time.Duration) error {
 	if addr.Port() == 0 && !isLoopbackPeer(cmd) {
 		fmt.Fprintln(cmd.ErrOrStderr(), "listening on", endpoint.Addr())
 	}
+	warnIfUnreachable(cmd, addr.Addr())
 	announce(cmd, endpoint.Addr())
 	signal.Ignore(syscall.SIGPIPE) // live to tell the sender of a closed pipe
 	written, err := transfer.Receive(cmd.Context(), endpoint, os.Stdout)
@@ -47,4 +50,17 @@ func runRecv(cmd *cobra.Command, address string, timeout time.Duration) error {
 		return fmt.Errorf("%w (%d bytes written)", err, written)
 	}
 	return nil
+}
+
+// warnIfUnreachable says so if only this host can send to a socket that is bound to ip.
+func warnIfUnreachable(cmd *cobra.Command, ip netip.Addr) {
+	if ip.IsLoopback() {
+		return
+	}
+	node, err := rds.Config{}.ListenNode(ip.String())
+	if err != nil {
+		fmt.Fprintln(cmd.ErrOrStderr(), "warning: other hosts cannot reach this port:", err)
+		return
+	}
+	node.Close()
 }

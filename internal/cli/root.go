@@ -39,6 +39,9 @@ func Main(args []string) int {
 	if slices.ContainsFunc(rdsTools, func(tool *cobra.Command) bool { return tool.Name() == program }) {
 		args = append([]string{program}, args...)
 	}
+	if slices.Equal(args, []string{"--version"}) {
+		args = []string{"version"}
+	}
 	root.SetArgs(args)
 	cmd, err := root.ExecuteC()
 	if err != nil {

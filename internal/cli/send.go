@@ -45,6 +45,16 @@ func (f *sendFlags) run(cmd *cobra.Command, args []string) error {
 	if err := wantArgs(cmd, args, addresses, addresses+1); err != nil {
 		return err
 	}
+	var dst netip.AddrPort
+	if !f.loopback {
+		var err error
+		if dst, err = resolveAddrPort(args[0]); err != nil {
+			return err
+		}
+		if dst.Port() < 2 {
+			return fmt.Errorf("RDS reserves port %d; give the port that weft recv has bound", dst.Port())
+		}
+	}
 	input := os.Stdin
 	if files := args[addresses:]; len(files) > 0 && files[0] != "-" {
 		var err error
@@ -59,13 +69,6 @@ func (f *sendFlags) run(cmd *cobra.Command, args []string) error {
 			return err
 		}
 		return receiver.finish(f.send(cmd.Context(), receiver.addr, input))
-	}
-	dst, err := resolveAddrPort(args[0])
-	if err != nil {
-		return err
-	}
-	if dst.Port() < 2 {
-		return fmt.Errorf("RDS reserves port %d; give the port that weft recv has bound", dst.Port())
 	}
 	return f.send(cmd.Context(), dst, input)
 }
@@ -83,7 +86,7 @@ func (f *sendFlags) send(ctx context.Context, dst netip.AddrPort, input *os.File
 		return err
 	}
 	// A bar would garble typed input, or a copy that goes to the same terminal.
-	shown := isTerminal(os.Stderr) && !isTerminal(input) && (!f.loopback || !isTerminal(os.Stdout))
+	shown := isTerminal(os.Stderr) && os.Getenv("TERM") != "dumb" && !isTerminal(input) && (!f.loopback || !isTerminal(os.Stdout))
 	progress := startProgress(input, shown)
 	sent, err := transfer.Send(ctx, endpoint, dst, progress)
 	progress.finish(err == nil)

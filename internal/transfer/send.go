@@ -9,6 +9,8 @@ import (
 	"net/netip"
 	"sync/atomic"
 	"time"
+
+	"github.com/weft-rdma/weft/rds"
 )
 
 // datagramSize is large enough to make the cost per datagram vanish, and small enough to stay in the cache.
@@ -59,6 +61,12 @@ func (s *sender) open(ctx context.Context) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	case <-time.After(s.timeout):
+		// If the request never arrived, RDS is giving up about now too, and knows why.
+		ctx, cancel := context.WithTimeout(ctx, farewellTimeout)
+		defer cancel()
+		if report, ok := errors.AsType[*rds.DeliveryError](s.conn.Flush(ctx)); ok {
+			return peerError{fmt.Errorf("no receiver answered at %v: %w; is weft recv running there?", s.peer, report.Err)}
+		}
 		return peerError{fmt.Errorf("no receiver answered at %v within %v; start weft recv there, or raise --timeout", s.peer, s.timeout)}
 	}
 }

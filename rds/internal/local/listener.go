@@ -1,6 +1,7 @@
 package local
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -118,14 +119,14 @@ func (r *Receiver) greet(c *net.UnixConn) {
 // authenticate checks that the process behind c is the one that has from bound.
 func authenticate(c *net.UnixConn, from netip.AddrPort) error {
 	if isLocal, err := sock.IsLocal(from.Addr()); !isLocal {
-		return errors.Join(fmt.Errorf("%v is not an address of this host", from.Addr()), err)
+		return cmp.Or(err, fmt.Errorf("%v is not an address of this host", from.Addr()))
 	}
 	caller, err := shm.Peer(c)
 	if err != nil {
 		return err
 	}
 	if owner, err := holder(from); err != nil || owner.Uid != caller.Uid || owner.Pid != caller.Pid {
-		return errors.Join(fmt.Errorf("the sender does not hold %v", from), err)
+		return cmp.Or(err, fmt.Errorf("the sender does not hold %v", from))
 	}
 	return nil
 }
