@@ -20,9 +20,10 @@ const (
 	inlineWrites = 4
 	burstGap     = 10 * time.Microsecond
 
-	// Just under three of the kernel's 64 KiB segments. Just over a multiple, the
-	// short last segment costs a third of the throughput.
-	gatherBytes = 176 << 10
+	// The sender writes when one more datagram like the last would pass this, which
+	// is just under three of the kernel's 64 KiB segments. Just over a multiple,
+	// the short last segment costs a third of the throughput.
+	gatherBytes = 190 << 10
 
 	// From this size a datagram is written from the caller's buffer, and copied
 	// for replay while the peer is already reading it.
@@ -100,7 +101,7 @@ func (s *sender) enqueue(datagram []byte) (written bool) {
 	p.gathered += wire.FrameLen + len(datagram)
 	if len(datagram) >= writeThroughFrom {
 		p.writeThrough(slot, datagram)
-	} else if copy(slot, datagram); p.gathered >= gatherBytes && p.canWrite() {
+	} else if copy(slot, datagram); p.gathered+len(datagram) > gatherBytes && p.canWrite() {
 		p.write()
 	} else {
 		return false

@@ -14,7 +14,7 @@ import (
 const (
 	// An acknowledgement rides on other output, or goes alone after so much.
 	ackDelay = 5 * time.Millisecond
-	ackBytes = 256 << 10
+	ackBytes = 512 << 10
 
 	// After a reconnect, flows that have ended count beside their successors for a moment.
 	maxReceivers = 2 * MaxFlows
