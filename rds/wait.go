@@ -79,7 +79,7 @@ func (c *Conn) await(m *inbox.Message, reads uint64) error {
 			w.offer.Message.Buf = nil
 			return c.opError("read", netip.AddrPort{}, err)
 		}
-		if !poll() && (!worthPolling || !w.waiter.Wait(poll)) {
+		if !poll() && (!worthPolling || !w.waiter.WaitUnlocked(poll)) {
 			c.park(&w.offer)
 		}
 	}

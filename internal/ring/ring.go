@@ -27,6 +27,7 @@ package ring
 import (
 	"errors"
 	"fmt"
+	"math"
 	"sync/atomic"
 	"unsafe"
 )
@@ -51,6 +52,10 @@ const (
 	// From this length a payload starts on a line of its own, where it copies faster.
 	alignedFrom = 1 << 10
 )
+
+// Skip, as the number of bytes that remain, marks a record that is no part of a
+// message and fills the rest of the lap.
+const Skip = math.MaxUint32
 
 // ErrCorrupt means that the peer wrote something that no correct peer writes.
 var ErrCorrupt = errors.New("shared ring is corrupt")
@@ -114,6 +119,9 @@ func roundUp(n, unit uint64) uint64 { return (n + unit - 1) &^ (unit - 1) }
 // piece returns the payload of the record at the current position, when
 // remaining bytes of its message are left, and the position of the next record.
 func (v *view) piece(remaining int) (payload []byte, next uint64) {
+	if remaining == Skip {
+		return nil, v.endOfLap()
+	}
 	lap := v.pos &^ v.mask
 	start := v.pos&v.mask + wordSize
 	if remaining >= alignedFrom {

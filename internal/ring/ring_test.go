@@ -154,6 +154,31 @@ func TestSmallMessagesWrapAtEveryOffset(t *testing.T) {
 	}
 }
 
+func TestAQuietRingKeepsToItsFirstPagesAndLosesNoRoom(t *testing.T) {
+	w, r := newRing(t)
+	for i := range 1000 {
+		message := noise[i:][:i]
+		if r.Sleep(); w.WorthRestarting(i) {
+			w.Restart()
+		}
+		if n, ok := w.Put(message); !ok || n != i || !w.Commit() {
+			t.Fatalf("message %d: put %d bytes", i, n)
+		}
+		if remaining, _ := r.Peek(); remaining == Skip {
+			r.Take(nil, remaining)
+		}
+		mustTake(t, r, message)
+	}
+	if bytes.Count(w.Data()[8<<10:], []byte{0}) != MinSize-8<<10 || w.Consumed() != 1000 {
+		t.Fatalf("%d consumed, or more than 8 KiB touched", w.Consumed())
+	}
+	for range 3 {
+		if _, ok := w.Put(noise[:maxPiece]); !ok {
+			t.Fatal("the ring is full too early")
+		}
+	}
+}
+
 func TestReleasedPagesHoldNoRecord(t *testing.T) {
 	w, r := newRing(t)
 	w.Put(noise[:100])

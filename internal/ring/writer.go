@@ -13,6 +13,8 @@ const (
 	prefetchStep  = 1 << 10
 )
 
+const restartFrom = 4 << 10
+
 // A Writer is the producing end of a ring. One goroutine uses it at a time.
 type Writer struct {
 	view
@@ -66,6 +68,20 @@ func (w *Writer) Put(rest []byte) (n int, ok bool) {
 	return len(payload), true
 }
 
+// WorthRestarting reports whether to check if [Writer.Restart] may be called before
+// a message of size bytes. That check costs a cache miss, which a busy ring is spared.
+func (w *Writer) WorthRestarting(size int) bool {
+	return int(w.pos&w.mask) >= restartFrom+2*size && w.control.asleep.Load() != 0
+}
+
+// Restart skips to the start of the data area, so that a quiet ring keeps to a few
+// warm pages instead of faulting in all of them. Every message must have been consumed.
+func (w *Writer) Restart() {
+	w.limit, w.smallUntil = w.pos+uint64(len(w.data)), 0
+	w.clearLookAlike(w.endOfLap())
+	storeRelease(w.advance(Skip, w.endOfLap()))
+}
+
 // clearLookAlike makes sure that payload from an earlier lap does not pass for the
 // record at pos. Clearing that word every time would cost up to 45% of the rate.
 func (w *Writer) clearLookAlike(pos uint64) {
@@ -84,7 +100,7 @@ func (w *Writer) advance(remaining int, next uint64) (word *atomic.Uint64, value
 // refresh reads the reader's cursor and reports whether the ring has room past
 // next. A reader that lies about its cursor only loses its own messages.
 func (w *Writer) refresh(next uint64) bool {
-	w.limit = min(w.control.cursor.Load(), w.pos) + uint64(len(w.data))
+	w.limit = max(w.limit, min(w.control.cursor.Load(), w.pos)+uint64(len(w.data)))
 	return next < w.limit
 }
 

@@ -26,6 +26,11 @@ const (
 	switchTime  = time.Microsecond
 	maxSwitches = 4
 
+	// While other goroutines are ready to run, a waiter polls only this briefly,
+	// and has the processor for one turn at most.
+	briefSpin = time.Microsecond
+	turn      = 20 * time.Microsecond
+
 	// A yield this slow gave a whole time slice to an unrelated program. A
 	// parked waiter would have preempted it, so yielding stops for a while if
 	// that happens to more than one yield in slowPenalty, and not just by chance.
@@ -41,6 +46,7 @@ type Waiter struct {
 	skip, backoff int // waits left to pass without polling, and the last such count
 	peerOnMyCPU   bool
 	slowScore     int
+	turnEnds      time.Duration
 	noYieldUntil  time.Duration
 }
 
@@ -57,6 +63,28 @@ func (w *Waiter) Wait(poll func() bool) bool {
 	}
 	w.backoff = min(max(2*w.backoff, 1), maxSkip)
 	w.skip = w.backoff - 1
+	return false
+}
+
+// WaitUnlocked is Wait for a caller that holds no lock that others need. While
+// other goroutines are ready to run, it takes turns with them.
+func (w *Waiter) WaitUnlocked(poll func() bool) bool {
+	now := clock.Now()
+	ready := othersAreReady(now)
+	if ready == 0 {
+		return w.Wait(poll)
+	}
+	for end := min(now+briefSpin, w.turnEnds); now < end; now = clock.Now() {
+		if poll() {
+			return true
+		}
+	}
+	for range maxSwitches {
+		now = stepAside(now, ready)
+		if w.turnEnds = now + turn; poll() {
+			return true
+		}
+	}
 	return false
 }
 

@@ -94,6 +94,9 @@ func (l *link) rung() {
 	if _, err := l.bell.Read(heard[:]); err != nil {
 		l.hangUp()
 	}
+	if remaining, ok := l.ring.Peek(); ok && remaining == ring.Skip {
+		l.assemble(remaining) // which frees the rest of the ring, even if no reader comes
+	}
 	r.activate(l)
 	l.attend(false)
 }
@@ -146,11 +149,11 @@ func (l *link) endGrace() {
 	}
 }
 
-// spill moves at most a ring's worth of datagrams to the inbox, while that
-// exceeds its limit by no more than tolerance.
+// spill moves the ring's datagrams to the inbox, while that exceeds its limit by
+// no more than tolerance. It does not keep pace with a sender for more than a lap.
 func (l *link) spill(tolerance int) {
 	in := l.receiver.inbox
-	for end := l.ring.Position() + ring.MaxSize; l.mem != nil && in.Excess() <= tolerance && l.ring.Position() <= end; {
+	for end := l.ring.Position() + 2*ring.MaxSize; l.mem != nil && in.Excess() <= tolerance && l.ring.Position() <= end; {
 		remaining, ok := l.ring.Peek()
 		if !ok {
 			if l.orphaned {
@@ -164,6 +167,10 @@ func (l *link) spill(tolerance int) {
 
 // assemble adds the next piece to the partial datagram, and places that once it is whole.
 func (l *link) assemble(remaining int) {
+	if remaining == ring.Skip {
+		l.take(nil, remaining)
+		return
+	}
 	if !l.partial.Exists() && remaining <= wire.MaxPayload {
 		l.partial, l.filled = inbox.NewAssembly(remaining), 0
 	}

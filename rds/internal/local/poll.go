@@ -47,6 +47,7 @@ func (r *Receiver) Read(m *inbox.Message) bool {
 		if l.read(m, size) {
 			return true
 		}
+		untried-- // or a sender could keep us here with records that complete nothing
 	}
 	return false
 }

@@ -190,6 +190,9 @@ func (s *sender) putSmallRun(messages []inbox.Message) int {
 
 // putPieces accepts any datagram, and reports whether all of it went into the ring.
 func (s *sender) putPieces(p []byte) bool {
+	if s.ring.WorthRestarting(len(p)) && s.ring.Consumed() == s.Sent {
+		s.ring.Restart()
+	}
 	s.Accepted++
 	written, done := s.write(p, 0, true)
 	if done {

@@ -170,7 +170,7 @@ func (s *sender) Solicit(bool) bool {
 	}
 	s.polled = true
 	s.Mu.Unlock()
-	news := s.waiter.Wait(func() bool {
+	news := s.waiter.WaitUnlocked(func() bool {
 		got := p.node.Poll(nil) || p.node.readable.Glance()
 		s.Mu.Lock()
 		defer s.Mu.Unlock()
