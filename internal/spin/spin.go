@@ -31,13 +31,13 @@ const (
 	briefSpin = time.Microsecond
 	turn      = 20 * time.Microsecond
 
-	// A yield this slow gave a whole time slice to an unrelated program. A
-	// parked waiter would have preempted it, so yielding stops for a while if
-	// that happens to more than one yield in slowPenalty, and not just by chance.
-	slowYield   = 500 * time.Microsecond
-	yieldBan    = 200 // times what the slow yield cost
-	slowPenalty = 16
-	banScore    = 3 * slowPenalty
+	// A yield this slow gave a whole time slice to an unrelated program, which a
+	// parked waiter would have preempted. If that happens to more than one yield
+	// in slowPenalty, yielding stops for a while: four times longer each time.
+	slowYield    = time.Millisecond
+	slowPenalty  = 16
+	maxSlowScore = 4 * slowPenalty
+	maxYieldBan  = time.Second
 )
 
 // A Waiter remembers how recent waits went. The zero value is ready. One
@@ -122,9 +122,8 @@ func (w *Waiter) yield(start time.Duration) time.Duration {
 	took := clock.Now() - start
 	if took <= slowYield {
 		w.slowScore = max(w.slowScore-1, 0)
-	} else if w.slowScore += slowPenalty * int(1+took/time.Millisecond); w.slowScore >= banScore {
-		w.slowScore = banScore - slowPenalty/2
-		w.noYieldUntil = start + min(yieldBan*took, time.Second)
+	} else if w.slowScore = min(w.slowScore+slowPenalty, maxSlowScore); w.slowScore > slowPenalty {
+		w.noYieldUntil = start + min(took<<(2*w.slowScore/slowPenalty), maxYieldBan)
 	}
 	return took
 }
