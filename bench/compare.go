@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 )
 
 // A runner is one build of a contender with its job.
@@ -76,6 +77,34 @@ func collect(want int, run func(n int) (round, error), probe func() (distance, e
 	return kept[most], most, nil
 }
 
+// collectAt is collect for one distance, which it waits for.
+func collectAt(ctx context.Context, d distance, want int, run func(n int) (round, error), probe func() (distance, error)) ([]round, error) {
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Minute)
+	defer cancel()
+	var kept []round
+	for len(kept) < want && ctx.Err() == nil {
+		if now, err := probe(); err != nil {
+			return nil, err
+		} else if now != d {
+			time.Sleep(100 * time.Millisecond) // the host moves CPUs that have been idle
+			continue
+		}
+		r, err := run(len(kept))
+		if err != nil {
+			return nil, err
+		}
+		if after, err := probe(); err != nil {
+			return nil, err
+		} else if after == d {
+			kept = append(kept, r)
+		}
+	}
+	if len(kept) == 0 {
+		return nil, fmt.Errorf("the cores were never %s for a whole pair", d)
+	}
+	return kept, nil
+}
+
 func (h *harness) compare(ctx context.Context, rs []runner) (comparison, error) {
 	run := func(n int) (round, error) {
 		r := make(round, len(rs))
@@ -91,7 +120,16 @@ func (h *harness) compare(ctx context.Context, rs []runner) (comparison, error) 
 		}
 		return r, nil
 	}
-	rounds, d, err := collect(h.pairs, run, func() (distance, error) { return h.distance(rs[0].job.Layout) })
+	probe := func() (distance, error) { return h.distance(rs[0].job.Layout) }
+	var rounds []round
+	var d distance
+	var err error
+	if h.cores == "" || rs[0].job.Layout == oneCPU {
+		rounds, d, err = collect(h.pairs, run, probe)
+	} else {
+		d = h.cores
+		rounds, err = collectAt(ctx, d, h.pairs, run, probe)
+	}
 	if err != nil {
 		return comparison{}, err
 	}

@@ -20,6 +20,7 @@ type harness struct {
 	duration time.Duration
 	quiet    time.Duration // how long peers are silent before they count as idle
 	layout   layout        // for jobs that name none
+	cores    distance      // the only distance to measure at, or empty
 	far      time.Duration // the probe time from which cores count as far
 	cpus     [2]int        // the sender's and the receiver's
 	allowed  []int         // every CPU that the harness may use

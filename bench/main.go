@@ -44,6 +44,12 @@ func parseFlags(h *harness) (options, error) {
 	flag.IntVar(&h.pairs, "pairs", 5, "back-to-back pairs for each row; with -one, runs")
 	flag.DurationVar(&h.duration, "duration", 300*time.Millisecond, "length of a run, after a warm-up of a tenth of it")
 	flag.DurationVar(&h.quiet, "quiet", 5*time.Second, "silence before idle cost is measured")
+	flag.Func("cores", "wait until the cores are `near` or far before each pair (default: take them as they are)", func(value string) error {
+		if h.cores = distance(value); h.cores != near && h.cores != far {
+			return errors.New("write near or far")
+		}
+		return nil
+	})
 	flag.DurationVar(&h.far, "far", 120*time.Nanosecond, "probe time from which the cores count as far (-v shows the probes)")
 	flag.StringVar(&h.profiles, "profile", "", "write CPU profiles of Weft's senders and receivers into this `directory`")
 	flag.BoolVar(&h.verbose, "v", false, "print every run and probe on standard error")

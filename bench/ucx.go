@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -14,6 +13,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // A ucxBuild is one installed ucx_perftest.
@@ -119,12 +120,22 @@ func (b *ucxBuild) perftest(ctx context.Context, j job, n int) (float64, error) 
 	return parseUCXRate(out)
 }
 
+// freePort binds as ucx_perftest will, since a port may be free on one loopback
+// address and linger on another. It does not listen.
 func freePort() (int, error) {
-	ln, err := net.ListenTCP("tcp4", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return 0, err
 	}
-	return ln.Addr().(*net.TCPAddr).Port, ln.Close()
+	defer unix.Close(fd)
+	if err := unix.Bind(fd, &unix.SockaddrInet4{}); err != nil {
+		return 0, err
+	}
+	addr, err := unix.Getsockname(fd)
+	if err != nil {
+		return 0, err
+	}
+	return addr.(*unix.SockaddrInet4).Port, nil
 }
 
 func listening(port int) bool {
