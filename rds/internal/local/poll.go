@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/weft-rdma/weft/internal/shm"
+	"github.com/weft-rdma/weft/internal/spin"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
 )
 
@@ -14,6 +15,10 @@ const (
 
 	// Polling an idle ring this often costs about as much as its doorbell would.
 	maxMisses = 2048
+
+	// An answer from a near core comes within so many polls. For a far one, polling
+	// without a pause gets in the writer's way, and adds a quarter to the latency.
+	eagerMisses = 24
 
 	maxSkips = 64
 )
@@ -76,7 +81,9 @@ func (r *Receiver) nextTurn() {
 
 func (r *Receiver) missed(l *link) {
 	l.ring.Anticipate()
-	l.misses++
+	if l.misses++; l.misses > eagerMisses && len(r.active) == 1 {
+		spin.Relax()
+	}
 	if l.orphaned || l.misses > maxMisses && len(r.active) > 1 {
 		r.rest(l)
 	} else {

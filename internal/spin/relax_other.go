@@ -1,0 +1,6 @@
+//go:build !amd64
+
+package spin
+
+// Relax does nothing here.
+func Relax() {}
