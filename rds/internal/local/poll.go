@@ -18,7 +18,7 @@ const (
 
 	// An answer from a near core comes within so many polls. For a far one, polling
 	// without a pause gets in the writer's way, and adds a quarter to the latency.
-	eagerMisses = 24
+	eagerMisses = 8
 
 	maxSkips = 64
 )
