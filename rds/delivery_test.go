@@ -269,14 +269,16 @@ func TestEveryFlushThatWaitedIsToldOfTheFailure(t *testing.T) {
 
 func TestAWriteThatWasWaitingIsToldEvenIfAFlushIs(t *testing.T) {
 	onEachPath(t, func(t *testing.T, p path) {
-		p.config.SendBuffer, p.config.Timeout = 1, 500*time.Millisecond
+		p.config.SendBuffer, p.config.Timeout = 1, 2*time.Second
 		a, dst := p.sender(t), netip.AddrPortFrom(p.to, 4000)
 		must(t, sized(1).send(a, dst, 0, 1))
-		flushed := make(chan error)
-		go func() { flushed <- a.Flush(t.Context()) }()
+		waiting, flushed := make(chan struct{}), make(chan error)
+		go func() { flushed <- a.Flush(&announcingContext{Context: t.Context(), waiting: waiting}) }()
+		<-waiting
 		_, err := a.WriteToAddrPort(nil, dst)
-		wantReport(t, err)
-		wantReport(t, <-flushed)
+		if ofWrite, ofFlush := wantReport(t, err), wantReport(t, <-flushed); ofWrite.Error() != ofFlush.Error() {
+			t.Fatalf("the write got %v, and the flush %v", ofWrite, ofFlush)
+		}
 		must(t, a.Close())
 	})
 }

@@ -53,7 +53,7 @@ const (
 	alignedFrom = 1 << 10
 )
 
-// Skip, as the number of bytes that remain, marks a record that is no part of a
+// Skip stands in place of the bytes that remain, in a record that is no part of a
 // message and fills the rest of the lap.
 const Skip = math.MaxUint32
 
