@@ -24,10 +24,10 @@ const trialEvery = 128
 // A method fills dst from the start of src.
 type method struct {
 	copy     func(dst, src []byte)
-	handicap int // percent added to its time, for what it costs the reader
+	handicap int // percent added to its time, for what a trial does not show
 }
 
-var plain = method{copy: func(dst, src []byte) { copy(dst, src) }}
+func copyPlain(dst, src []byte) { copy(dst, src) }
 
 // A Copier chooses how to copy into one buffer. The zero value is ready.
 type Copier struct {

@@ -1,6 +1,10 @@
 package fastcopy
 
-var methods = [...]method{plain, {copy: copyString}, {copy: copyNonTemporal, handicap: 30}}
+var methods = [...]method{
+	{copy: copyString},
+	{copy: copyNonTemporal, handicap: 30}, // the reader then has to go to memory
+	{copy: copyPlain, handicap: 100},      // a lone trial flatters it: choosing it by one cost a quarter of the rate
+}
 
 func copyString(dst, src []byte) { moveString(dst, src[:len(dst)]) }
 

@@ -2,7 +2,7 @@
 
 package fastcopy
 
-var methods = [...]method{plain}
+var methods = [...]method{{copy: copyPlain}}
 
 // PrefetchForWrite does nothing here.
 func PrefetchForWrite([]byte) {}
