@@ -11,4 +11,4 @@ import (
 func storeRelease(p *atomic.Uint64, v uint64) { *(*uint64)(unsafe.Pointer(p)) = v }
 
 // fence orders earlier stores before later loads, as any locked instruction does.
-func fence(private *uint32) { atomic.StoreUint32(private, 0) }
+func fence(private *uint32) { atomic.SwapUint32(private, 0) }

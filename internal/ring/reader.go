@@ -55,7 +55,7 @@ func (r *Reader) Take(dst []byte, remaining int) (n int, wake bool) {
 	step := uint64(len(r.data)) / cursorSteps
 	if next-r.published >= step {
 		r.published = next
-		r.control.cursor.Store(next)
+		r.control.cursor.Swap(next)
 		wake = r.Answer()
 	}
 	r.smallUntil = min(r.published+step, r.endOfLap())
@@ -70,7 +70,7 @@ func (r *Reader) count() {
 // Sleep asks the writer for a wake-up at its next record. It reports false if
 // a record is already there.
 func (r *Reader) Sleep() bool {
-	r.control.asleep.Store(1)
+	r.control.asleep.Swap(1)
 	if _, ready := r.Peek(); ready {
 		r.control.asleep.Store(0)
 		return false

@@ -22,6 +22,8 @@
 // same way. Sleeping is a store-then-load on both sides (the reader stores
 // "asleep" and looks for a record, the writer stores a record and looks for
 // "asleep"), which needs a full fence on both, or each may miss the other.
+// Those stores are swaps, because under the race detector an atomic store to
+// mapped memory is a plain move, with no fence.
 package ring
 
 import (

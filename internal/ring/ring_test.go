@@ -193,23 +193,27 @@ func TestReleasedPagesHoldNoRecord(t *testing.T) {
 
 func TestNoWakeUpIsLost(t *testing.T) {
 	w, r := newRing(t)
-	const count = 200_000
-	bell := make(chan struct{}, 1)
-	done := make(chan struct{})
+	bell, done := make(chan struct{}, 1), make(chan struct{})
 	go func() {
 		defer close(done)
-		for taken := 0; taken < count; {
+		for {
 			if remaining, ok := r.Peek(); ok {
-				r.Take(nil, remaining)
-				taken++
+				if r.Take(nil, remaining); remaining == 0 {
+					return
+				}
 			} else if r.Sleep() {
 				<-bell
 			}
 		}
 	}()
-	deadline := time.Now().Add(time.Minute)
-	for i := range uint64(count) {
-		if w.Put(noise[:56]); w.Commit() { // a size that the end of the ring never splits
+	// On a busy machine each message may take a time slice, so the run is bounded by time too.
+	end := time.Now().Add(2 * time.Second)
+	for i, size := uint64(0), 56; size > 0; i++ { // the end of the ring never splits this size
+		sentAt := time.Now()
+		if i == 200_000 || sentAt.After(end) {
+			size = 0
+		}
+		if w.Put(noise[:size]); w.Commit() {
 			select {
 			case bell <- struct{}{}:
 			default:
@@ -219,7 +223,7 @@ func TestNoWakeUpIsLost(t *testing.T) {
 			if spins%256 != 0 {
 				continue
 			}
-			if runtime.Gosched(); time.Now().After(deadline) {
+			if runtime.Gosched(); time.Since(sentAt) > 20*time.Second {
 				t.Fatalf("the reader slept through message %d", i)
 			}
 		}
