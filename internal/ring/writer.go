@@ -13,6 +13,7 @@ const (
 	prefetchStep  = 1 << 10
 )
 
+// A quiet ring restarts once it is this far in, plus room for two such messages.
 const restartFrom = 4 << 10
 
 // A Writer is the producing end of a ring. One goroutine uses it at a time.

@@ -150,7 +150,7 @@ func (l *link) endGrace() {
 }
 
 // spill moves the ring's datagrams to the inbox, while that exceeds its limit by
-// no more than tolerance. It does not keep pace with a sender for more than a lap.
+// no more than tolerance. It stops after two laps, one of which may be a skip.
 func (l *link) spill(tolerance int) {
 	in := l.receiver.inbox
 	for end := l.ring.Position() + 2*ring.MaxSize; l.mem != nil && in.Excess() <= tolerance && l.ring.Position() <= end; {
