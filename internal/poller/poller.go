@@ -18,6 +18,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/spin"
 )
 
 // An Event is what a [Poller] waits for.
@@ -95,13 +97,23 @@ func (p *Poller) Close() {
 }
 
 // runHandlers reports whether any descriptor was ready. It needs lead.
-func (p *Poller) runHandlers() bool {
+func (p *Poller) runHandlers() bool { return p.run(p.events[:]) }
+
+// Help runs a few handlers that are due, beside the leader, which may be waiting for
+// the very processor that the caller holds. It reports whether there were any. The
+// handlers must be safe for concurrent use, and Help must not overlap Close.
+func (p *Poller) Help() bool {
+	var events [8]unix.EpollEvent
+	return p.run(events[:])
+}
+
+func (p *Poller) run(events []unix.EpollEvent) bool {
 	n, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.fd),
-		uintptr(unsafe.Pointer(&p.events)), uintptr(len(p.events)), 0, 0, 0)
+		uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), 0, 0, 0)
 	if errno != 0 { // closed: with no timeout there is no EINTR
 		return false
 	}
-	for _, event := range p.events[:n] {
+	for _, event := range events[:n] {
 		p.handlersMu.Lock()
 		handle := p.handlers[event.Fd]
 		p.handlersMu.Unlock()
@@ -157,10 +169,7 @@ func NewSleeper() *Sleeper { return &Sleeper{wake: make(chan struct{}, 1)} }
 // Wake ends the current or the next [Poller.Sleep].
 func (s *Sleeper) Wake() {
 	s.woken.Store(true)
-	select {
-	case s.wake <- struct{}{}:
-	default:
-	}
+	spin.Signal(s.wake)
 	if p := s.leading.Load(); p != nil {
 		_ = p.file.SetReadDeadline(time.Unix(1, 0)) // fails only once nobody can be waiting
 	}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/spin"
 )
 
 const (
@@ -82,10 +83,7 @@ func (r *roles) assign(next role) {
 	r.role = next
 	r.isVacant.Store(next == vacant)
 	if next == background || next == closed {
-		select {
-		case r.resume <- struct{}{}:
-		default:
-		}
+		spin.Signal(r.resume)
 	}
 }
 

@@ -39,6 +39,11 @@ func (m *Mutex) Lock() {
 	}
 }
 
+// TryLock takes the lock if it is free and nobody is waiting for it.
+func (m *Mutex) TryLock() bool {
+	return !m.wanted.Load() && atomic.LoadUint32(&m.held) == 0 && atomic.CompareAndSwapUint32(&m.held, 0, 1)
+}
+
 // Unlock releases the lock.
 func (m *Mutex) Unlock() {
 	storeRelease(&m.held, 0)
@@ -48,12 +53,7 @@ func (m *Mutex) Unlock() {
 }
 
 //go:noinline
-func (m *Mutex) wakeContender() {
-	select {
-	case m.wake <- struct{}{}:
-	default:
-	}
-}
+func (m *Mutex) wakeContender() { Signal(m.wake) }
 
 func (m *Mutex) contend() {
 	m.contenders.Lock()

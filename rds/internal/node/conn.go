@@ -201,7 +201,8 @@ func (c *conn) readOnce(offer *session.Offer) (got, borrowing bool) {
 	default:
 		err = p.session.Input(clock.Now(), buf[:n], offer)
 	}
-	c.afterLarge, p.heard = p.session.PayloadSize() >= 2*directFrom, true
+	c.afterLarge = p.session.PayloadSize() >= 2*directFrom
+	p.burst.Heard()
 	if err != nil {
 		c.fail(err, n > 0)
 	}
@@ -221,6 +222,6 @@ func (c *conn) fail(err error, peersFault bool) {
 	if !errors.Is(err, session.ErrFlood) {
 		p.session.Withdraw()
 		c.finished = true
-		signal(p.wake)
+		spin.Signal(p.wake)
 	}
 }

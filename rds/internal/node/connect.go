@@ -11,6 +11,7 @@ import (
 	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/sock"
+	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/flow"
 	"github.com/weft-rdma/weft/rds/internal/session"
@@ -84,7 +85,7 @@ func (p *peer) start() {
 		p.running = true
 		p.node.goroutines.Go(p.run)
 	} else if p.conn == nil {
-		signal(p.wake)
+		spin.Signal(p.wake)
 	}
 }
 

@@ -23,6 +23,7 @@ import (
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/poller"
 	"github.com/weft-rdma/weft/internal/sock"
+	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
 	"github.com/weft-rdma/weft/rds/internal/local"
@@ -219,14 +220,7 @@ func (n *Node) PortChanged(port uint16) {
 	defer n.mu.Unlock()
 	if len(n.peers) > 0 {
 		n.changedPorts[port] = struct{}{}
-		signal(n.portChanges)
-	}
-}
-
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
+		spin.Signal(n.portChanges)
 	}
 }
 

@@ -2,7 +2,6 @@ package node
 
 import (
 	"fmt"
-	"time"
 
 	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/sock"
@@ -13,22 +12,9 @@ import (
 	"github.com/weft-rdma/weft/rds/internal/session"
 )
 
-// A lone datagram is written at once by its sender, and a stream is coalesced,
-// with no timer. The first few of a burst are written inline. The rest are left
-// to the peer's goroutine, unless so much gathers that the sender writes it.
-const (
-	inlineWrites = 4
-	burstGap     = 10 * time.Microsecond
-
-	// The sender writes when one more datagram like the last would pass this, which
-	// is just under three of the kernel's 64 KiB segments. Just over a multiple,
-	// the short last segment costs a third of the throughput.
-	gatherBytes = 190 << 10
-
-	// From this size a datagram is written from the caller's buffer, and copied
-	// for replay while the peer is already reading it.
-	writeThroughFrom = 64 << 10
-)
+// From this size a datagram is written from the caller's buffer, and copied for
+// replay while the peer is already reading it.
+const writeThroughFrom = 64 << 10
 
 // writer is the sending state of a peer's connection.
 type writer struct {
@@ -38,10 +24,8 @@ type writer struct {
 	hangingUp bool
 	vector    sock.Vector
 
-	gathered  int // bytes enqueued since the last write began
-	burst     int
-	lastWrite time.Duration
-	heard     bool // from the peer, since the last datagram
+	gathered int // bytes enqueued since the last write began
+	burst    sock.Burst
 }
 
 // A sender is a flow to another host.
@@ -101,7 +85,7 @@ func (s *sender) enqueue(datagram []byte) (written bool) {
 	p.gathered += wire.FrameLen + len(datagram)
 	if len(datagram) >= writeThroughFrom {
 		p.writeThrough(slot, datagram)
-	} else if copy(slot, datagram); p.gathered+len(datagram) > gatherBytes && p.canWrite() {
+	} else if copy(slot, datagram); p.gathered+len(datagram) > sock.GatherBytes && p.canWrite() {
 		p.write()
 	} else {
 		return false
@@ -120,18 +104,13 @@ func (s *sender) push() {
 }
 
 func (p *peer) writeOrDefer() {
-	// An answer from the peer ends a short burst: that is a conversation.
-	if p.heard && p.burst <= inlineWrites || clock.Now()-p.lastWrite > burstGap {
-		p.burst = 0
-	}
-	p.heard = false
-	if p.burst++; p.burst <= inlineWrites {
+	if p.burst.Inline() {
 		p.write()
 		return
 	}
 	p.scheduled = true
 	p.node.deferred.Store(p)
-	signal(p.wake)
+	spin.Signal(p.wake)
 }
 
 // PushDeferred writes what was last left to a peer's goroutine. A caller that is
@@ -228,7 +207,8 @@ func (p *peer) writeThrough(slot, datagram []byte) {
 		n, err := c.tcp.Write(p.vector)
 		copy(slot, datagram)
 		p.mu.Lock()
-		p.writing, p.lastWrite = false, clock.Now()
+		p.writing = false
+		p.burst.Wrote()
 		p.vector.Reset()
 		p.session.Wrote(n)
 		if n < offered {
@@ -238,7 +218,7 @@ func (p *peer) writeThrough(slot, datagram []byte) {
 	switch more := p.session.HasOutput(); {
 	case c.finished || more && !p.blocked && !p.scheduled:
 		p.scheduled = true
-		signal(p.wake)
+		spin.Signal(p.wake)
 	case p.hangingUp && !more:
 		p.blocked = true
 		c.tcp.CloseWrite()
