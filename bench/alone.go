@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"fmt"
+	"path"
+	"strconv"
 )
 
 // runAlone prints each run of one contender, for tuning.
@@ -12,8 +14,8 @@ func (h *harness) runAlone(ctx context.Context, name string, j job) error {
 		return err
 	}
 	j = h.complete(j)
-	h.label = fmt.Sprintf("%s/%s/%d", j.Transport, j.Work, j.Size)
-	_, inGo := openers[name]
+	h.label = path.Join(string(j.Transport), string(j.Verbs.Op), string(j.Work), strconv.Itoa(j.Size))
+	_, inGo := parties[name]
 	for _, c := range cs {
 		var figures []float64
 		for range h.pairs {

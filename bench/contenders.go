@@ -13,6 +13,8 @@ type finder func(context.Context, *harness) ([]contender, error)
 // finders holds the contenders, by the names that rows and -one use.
 var finders = map[string]finder{
 	"weft":   builtIn("weft", "Weft"),
+	"verbs":  builtIn("verbs", "Weft"),
+	"copy":   builtIn("copy", "one memory copy"),
 	"ring":   builtIn("ring", "a bare ring"),
 	"net":    builtIn("net", "Go TCP"),
 	"grpc":   builtIn("grpc", grpcName),
@@ -20,12 +22,20 @@ var finders = map[string]finder{
 	"zeromq": findZeroMQ,
 }
 
-// openers holds the contenders written in Go.
-var openers = map[string]opener{
-	"weft": openWeft,
-	"ring": openRing,
-	"net":  openNet,
-	"grpc": openGRPC,
+// parties holds the contenders written in Go.
+var parties = map[string]func(spec) (party, error){
+	"weft":  looping(openWeft),
+	"verbs": openVerbs,
+	"copy":  openCopy,
+	"ring":  looping(openRing),
+	"net":   looping(openNet),
+	"grpc":  looping(openGRPC),
+}
+
+// visitors holds the idle peers of the contenders that can have them.
+var visitors = map[string]opener{
+	"weft":  openWeft,
+	"verbs": openVerbsVisitor,
 }
 
 func builtIn(key, name string) finder {

@@ -9,6 +9,7 @@ import (
 	"os"
 	"runtime"
 	"runtime/pprof"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -25,16 +26,32 @@ var roles = map[string]func(spec) error{
 
 // A spec tells a child what to do.
 type spec struct {
-	Contender string // a key of openers
+	Contender string // a key of parties
 	Job       job
 	Hosts     []string // loopback addresses to bind: one, except for idle peers
 	Hubs      []string // the addresses that idle peers visit
 	Sender    bool
-	Profile   string // file for a CPU profile, or empty
+	Profile   string // file for a CPU profile of the measured run, or empty
+	Verbose   bool
 }
 
-// An opener makes an endpoint on a loopback address.
-type opener func(host string, sender bool) (endpoint, error)
+// A party is one end of a contender written in Go.
+type party interface {
+	// Addr is what the other end passes to Join.
+	Addr() string
+	Join(peer string) (traffic, error)
+	Close() error
+}
+
+// A traffic is the work of one end. It runs twice: to warm up, and to be measured.
+type traffic interface {
+	// drive sends for about d, and returns the number of one-way messages once the last has arrived.
+	drive(d time.Duration) (uint64, error)
+	// serve is the other end of one call of drive.
+	serve() (uint64, error)
+	// check follows each run at both ends, off the clock.
+	check() error
+}
 
 func runChild(role, encoded string) error {
 	var s spec
@@ -45,28 +62,16 @@ func runChild(role, encoded string) error {
 	if !ok {
 		return fmt.Errorf("unknown role %q", role)
 	}
-	if s.Profile == "" {
-		return run(s)
-	}
-	f, err := os.Create(s.Profile)
-	if err != nil {
-		return err
-	}
-	if err := pprof.StartCPUProfile(f); err != nil {
-		return errors.Join(err, f.Close())
-	}
-	err = run(s)
-	pprof.StopCPUProfile()
-	return errors.Join(err, f.Close())
+	return run(s)
 }
 
 // runEnd is one end of a pair. It follows the dialogue described in pair.go.
 func runEnd(s spec) error {
-	ep, err := openers[s.Contender](s.Hosts[0], s.Sender)
+	p, err := parties[s.Contender](s)
 	if err != nil {
 		return err
 	}
-	if err := announce(ep, s.Job.IdlePeers); err != nil {
+	if err := announce(p, s.Job.IdlePeers); err != nil {
 		return err
 	}
 	in := bufio.NewReader(os.Stdin)
@@ -74,44 +79,72 @@ func runEnd(s spec) error {
 	if _, err := fmt.Fscanln(in, &peer); err != nil {
 		return err
 	}
-	if err := ep.Connect(peer); err != nil {
-		return err
-	}
-	l, err := newLoop(ep, s.Job)
+	t, err := p.Join(peer)
 	if err != nil {
 		return err
 	}
-	r, err := measureEnd(l, s.Sender, in)
+	if err := warmUp(t, s); err != nil {
+		return err
+	}
+	var r endResult
+	err = profiled(s.Profile, func() (err error) {
+		r, err = measureEnd(t, s, in)
+		return err
+	})
 	if err != nil {
+		return err
+	}
+	if err := t.check(); err != nil {
 		return err
 	}
 	fmt.Println(r.messages, r.start, r.stop, r.allocs)
 	if _, err := io.Copy(io.Discard, in); err != nil {
 		return err
 	}
-	return ep.Close()
+	return p.Close()
 }
 
-func measureEnd(l *loop, sender bool, in *bufio.Reader) (r endResult, err error) {
-	if sender {
-		_, err = l.drive(l.job.warmup())
+func warmUp(t traffic, s spec) (err error) {
+	if s.Sender {
+		_, err = t.drive(s.Job.warmup())
 	} else {
-		_, err = l.serve()
+		_, err = t.serve()
 	}
 	if err != nil {
-		return r, err
+		return err
 	}
+	return t.check()
+}
+
+// profiled calls run, and writes its CPU profile to path unless that is empty.
+func profiled(path string, run func() error) error {
+	if path == "" {
+		return run()
+	}
+	f, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	if err := pprof.StartCPUProfile(f); err != nil {
+		return errors.Join(err, f.Close())
+	}
+	err = run()
+	pprof.StopCPUProfile()
+	return errors.Join(err, f.Close())
+}
+
+func measureEnd(t traffic, s spec, in *bufio.Reader) (r endResult, err error) {
 	before := mallocs()
 	fmt.Println("warm")
-	if sender {
+	if s.Sender {
 		if _, err := in.ReadSlice('\n'); err != nil {
 			return r, err
 		}
 		r.start = monotonic()
-		r.messages, err = l.drive(l.job.Duration)
+		r.messages, err = t.drive(s.Job.Duration)
 		r.stop = monotonic()
 	} else {
-		r.messages, err = l.serve()
+		r.messages, err = t.serve()
 	}
 	r.allocs = mallocs() - before
 	return r, err

@@ -70,14 +70,18 @@ func (h *harness) complete(j job) job {
 	return j
 }
 
-// goContender runs an entry of openers in children of this program.
+// goContender runs an entry of parties in children of this program.
 func (h *harness) goContender(key, name string) contender {
 	return contender{name, func(ctx context.Context, j job) (sample, error) {
-		if j.Senders > 1 && !strings.HasPrefix(key, "weft") {
+		if j.Senders > 1 && key != "weft" {
 			return sample{}, errors.New("this contender has one sender only; leave out -senders")
 		}
+		if j.IdlePeers > 0 && visitors[key] == nil {
+			return sample{}, errOnePeer
+		}
 		return h.runPairs(ctx, key, j, func(s spec) ([]string, error) {
-			if h.profiles != "" && strings.HasPrefix(key, "weft") {
+			s.Verbose = h.verbose
+			if h.profiles != "" && (key == "weft" || key == "verbs") {
 				s.Profile = h.profilePath(s.Sender)
 			}
 			return childCommand("end", s), nil

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// An echoer is an endpoint that can have many peers.
+// An echoer is a party that can have many peers.
 type echoer interface {
 	// Echo returns the next message, from any peer, to its sender.
 	Echo(buf []byte) error
@@ -20,24 +20,25 @@ type echoer interface {
 
 var errOnePeer = errors.New("this contender has one peer only; leave out -idle")
 
-// peersPerProcess spares the machine a thousand Go runtimes. Each peer still
-// has its own socket and its own address.
-const peersPerProcess = 100
+// peerProcesses spares the machine a thousand Go runtimes. Each peer still has
+// its own socket or queue pair, and its own address.
+const peerProcesses = 10
 
 // visit lists the sizes that a peer exchanges with a hub before it goes quiet.
 // The large ones make every ring and buffer grow to its full size first.
 func visit(largest int) []int {
-	if largest <= headerLen {
-		return []int{headerLen}
+	if largest < 8*kib {
+		return []int{largest}
 	}
 	return []int{64, 64, 64, 64, 8 * kib, 8 * kib, largest / 4, largest, largest / 4, 64, 64}
 }
 
 // startIdlePeers returns once j.IdlePeers peers have visited each of the hubs.
 func (h *harness) startIdlePeers(g *group, key string, j job, hubs []string) {
-	for left := j.IdlePeers; left > 0; left -= peersPerProcess {
+	perProcess := max(100, j.IdlePeers/peerProcesses)
+	for left := j.IdlePeers; left > 0; left -= perProcess {
 		s := spec{Contender: key, Job: j, Hubs: hubs}
-		for range min(left, peersPerProcess) {
+		for range min(left, perProcess) {
 			s.Hosts = append(s.Hosts, h.newHost())
 		}
 		g.start(childCommand("peers", s), weftEnv(j.Transport), h.allowed).readLine()
@@ -51,7 +52,7 @@ func runPeers(s spec) error {
 	var peers []endpoint
 	var seq uint64
 	for _, host := range s.Hosts {
-		ep, err := openers[s.Contender](host, true)
+		ep, err := visitors[s.Contender](host, true)
 		if err != nil {
 			return err
 		}
@@ -88,12 +89,12 @@ func exchange(ep endpoint, out, in []byte) error {
 }
 
 // announce prints the address, and answers the shortest visit of each idle peer.
-func announce(ep endpoint, idlePeers int) error {
-	hub, ok := ep.(echoer)
+func announce(p party, idlePeers int) error {
+	hub, ok := p.(echoer)
 	if !ok && idlePeers > 0 {
 		return errOnePeer
 	}
-	fmt.Println(ep.Addr())
+	fmt.Println(p.Addr())
 	buf := make([]byte, headerLen)
 	for range idlePeers {
 		if err := hub.Echo(buf); err != nil {
@@ -106,16 +107,16 @@ func announce(ep endpoint, idlePeers int) error {
 // runHub is the child whose idle cost is measured. Like a server it waits in a
 // read, and it forces no garbage collection. The harness kills it.
 func runHub(s spec) error {
-	ep, err := openers[s.Contender](s.Hosts[0], false)
+	p, err := parties[s.Contender](s)
 	if err != nil {
 		return err
 	}
-	hub, ok := ep.(echoer)
+	hub, ok := p.(echoer)
 	if !ok {
 		return errOnePeer
 	}
 	buf := newBuffers(1, s.Job.Size)[0]
-	fmt.Println(ep.Addr())
+	fmt.Println(p.Addr())
 	for {
 		if err := hub.Echo(buf); err != nil {
 			return err
@@ -140,7 +141,7 @@ func (h *harness) idleHub(g *group, e entry) (pid int, grownKiB float64, err err
 }
 
 func gaugeIdleMemory(ctx context.Context, h *harness, e entry) (float64, error) {
-	g := newGroup(ctx, h.quiet+grace)
+	g := newGroup(ctx, e.job.setUp()+h.quiet+grace)
 	defer g.kill()
 	_, grown, err := h.idleHub(g, e)
 	return grown / float64(e.job.IdlePeers), err
@@ -148,7 +149,7 @@ func gaugeIdleMemory(ctx context.Context, h *harness, e entry) (float64, error) 
 
 func gaugeIdleCPU(ctx context.Context, h *harness, e entry) (float64, error) {
 	const window = 2 * time.Second
-	g := newGroup(ctx, h.quiet+window)
+	g := newGroup(ctx, e.job.setUp()+h.quiet+window)
 	defer g.kill()
 	pid, _, err := h.idleHub(g, e)
 	if err != nil {

@@ -56,7 +56,11 @@ type job struct {
 	Senders   int           // goroutines sharing the sending end; 0 means one
 	IdlePeers int           // further peers that each end has talked to
 	Duration  time.Duration // of the measured part; set by the harness
+	Verbs     verbsJob
 }
+
+// setUp is how long the idle peers may take to connect.
+func (j job) setUp() time.Duration { return time.Duration(j.IdlePeers) * 3 * time.Millisecond }
 
 // warmup is a tenth of the run because ucx_perftest allows itself no more.
 func (j job) warmup() time.Duration { return j.Duration / 10 }
@@ -78,14 +82,14 @@ func (j job) check() error {
 	case j.IdlePeers < 0 || j.IdlePeers > maxIdlePeers:
 		return fmt.Errorf("%d idle peers; use 0 to %d", j.IdlePeers, maxIdlePeers)
 	}
-	return nil
+	return j.checkVerbs()
 }
 
 const maxIdlePeers = 10000
 
 // A sample is the outcome of one run.
 type sample struct {
-	// figure is seconds per half round trip for latency, else messages per second.
+	// figure is seconds per half round trip (or per Read or atomic) for latency, else messages per second.
 	figure float64
 	// allocs is heap allocations per message, both ends together (Go contenders only).
 	allocs float64

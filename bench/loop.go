@@ -20,6 +20,39 @@ type endpoint interface {
 	Close() error
 }
 
+// An opener makes an endpoint on a loopback address.
+type opener func(host string, sender bool) (endpoint, error)
+
+// A loopParty is an endpoint whose traffic is a loop.
+type loopParty struct {
+	endpoint
+	job job
+}
+
+func looping(open opener) func(spec) (party, error) {
+	return func(s spec) (party, error) {
+		if s.Job.Verbs != (verbsJob{}) {
+			return nil, errOnlyMessages
+		}
+		ep, err := open(s.Hosts[0], s.Sender)
+		return loopParty{ep, s.Job}, err
+	}
+}
+
+func (p loopParty) Join(peer string) (traffic, error) {
+	if err := p.Connect(peer); err != nil {
+		return nil, err
+	}
+	return newLoop(p.endpoint, p.job)
+}
+
+func (p loopParty) Echo(buf []byte) error {
+	if hub, ok := p.endpoint.(echoer); ok {
+		return hub.Echo(buf)
+	}
+	return errOnePeer
+}
+
 // A batcher is an endpoint that can move several messages in a call.
 type batcher interface {
 	// Batch binds the buffers once, so that the loop converts nothing.
@@ -44,7 +77,7 @@ const (
 
 var le = binary.LittleEndian
 
-// A loop is the traffic of one end. All Go contenders share it.
+// A loop is the traffic of one end. All endpoints share it.
 type loop struct {
 	ep    endpoint
 	job   job
@@ -88,8 +121,6 @@ func newBuffers(n, size int) [][]byte {
 	return bufs
 }
 
-// drive sends for about d, and returns the number of one-way messages once the
-// other end has answered the last.
 func (l *loop) drive(d time.Duration) (uint64, error) {
 	if l.job.Work == latency {
 		return l.ping(d)
@@ -97,13 +128,15 @@ func (l *loop) drive(d time.Duration) (uint64, error) {
 	return l.stream(d)
 }
 
-// serve is the other end of one call of drive.
 func (l *loop) serve() (uint64, error) {
 	if l.job.Work == latency {
 		return l.pong()
 	}
 	return l.sink()
 }
+
+// check has nothing left to do, since a loop checks each message as it comes.
+func (*loop) check() error { return nil }
 
 func (l *loop) ping(d time.Duration) (uint64, error) {
 	ep, buf := l.ep, l.lanes[0].bufs[0]
@@ -278,31 +311,4 @@ func badMessage(err error, buf []byte, n int, want uint64) error {
 		return err
 	}
 	return fmt.Errorf("received %d bytes numbered %#x, want %d bytes numbered %#x", n, le.Uint64(buf), len(buf), want)
-}
-
-// A pacer ends a loop on time without reading the clock for each message,
-// which would cost as much as sending it.
-type pacer struct {
-	start       time.Time
-	limit, last time.Duration
-	stride      int
-}
-
-func newPacer(d time.Duration) pacer { return pacer{start: time.Now(), limit: d} }
-
-// next returns how many calls to make before asking again, or 0 to stop.
-func (p *pacer) next() int { return p.nextAt(time.Since(p.start)) }
-
-func (p *pacer) nextAt(now time.Duration) int {
-	const interval = 100 * time.Microsecond
-	switch {
-	case now >= p.limit:
-		return 0
-	case now-p.last < interval:
-		p.stride *= 2
-	case now-p.last > 4*interval:
-		p.stride /= 2
-	}
-	p.last, p.stride = now, max(p.stride, 1)
-	return p.stride
 }

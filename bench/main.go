@@ -52,7 +52,7 @@ func parseFlags(h *harness) (options, error) {
 	})
 	flag.DurationVar(&h.far, "far", 120*time.Nanosecond, "probe time from which the cores count as far (-v shows the probes)")
 	flag.StringVar(&h.profiles, "profile", "", "write CPU profiles of Weft's senders and receivers into this `directory`")
-	flag.BoolVar(&h.verbose, "v", false, "print every run and probe on standard error")
+	flag.BoolVar(&h.verbose, "v", false, "print every run and probe, and the verbs counters, on standard error")
 	free := flag.Bool("unpinned", false, "let the kernel place the processes, as it does a user's programs")
 	cpus := flag.String("cpus", "", "the sender's and the receiver's CPU, as `A,B` (default the first two)")
 	ucx := flag.String("ucx", os.Getenv("BENCH_UCX"), "colon-separated `paths` of more ucx_perftest builds; also $BENCH_UCX")
@@ -63,7 +63,11 @@ func parseFlags(h *harness) (options, error) {
 	flag.IntVar(&o.job.Size, "size", 64, "with -one: message size in `bytes`")
 	flag.StringVar((*string)(&o.job.Layout), "layout", "", "with -one: pinned, unpinned, onecpu or crowded")
 	flag.IntVar(&o.job.Senders, "senders", 1, "with -one weft: goroutines sharing the sending socket")
-	flag.IntVar(&o.job.IdlePeers, "idle", 0, "with -one weft: idle peers at each end")
+	flag.IntVar(&o.job.IdlePeers, "idle", 0, "with -one weft or verbs: idle peers at each end")
+	flag.StringVar((*string)(&o.job.Verbs.Op), "op", "", "with -one verbs or ucx: send (the default), ud, write, read or fetchadd")
+	flag.BoolVar(&o.job.Verbs.Alloc, "alloc", false, "with -one verbs or copy: take the buffers from verbs.Alloc")
+	flag.BoolVar(&o.job.Verbs.Wait, "wait", false, "with -one verbs: call CQ.Wait in place of spinning on Poll")
+	flag.IntVar(&o.job.Verbs.Depth, "depth", 0, "with -one verbs: `requests` in the send queue (default: to suit the job)")
 	flag.Parse()
 
 	switch {
@@ -91,7 +95,7 @@ func run() (err error) {
 	}
 	if o.list {
 		for _, r := range rows {
-			fmt.Printf("%-22s %s\n", r.id, r.title)
+			fmt.Printf("%-42s %s\n", r.id, r.title)
 		}
 		return nil
 	}

@@ -15,11 +15,16 @@ type netEnd struct {
 }
 
 func openNet(host string, sender bool) (endpoint, error) {
-	if sender {
-		return &netEnd{host: host}, nil
+	e := new(netEnd)
+	return e, e.listen(host, sender)
+}
+
+func (e *netEnd) listen(host string, sender bool) (err error) {
+	e.host = host
+	if !sender {
+		e.ln, err = net.Listen("tcp", net.JoinHostPort(host, "0"))
 	}
-	ln, err := net.Listen("tcp", net.JoinHostPort(host, "0"))
-	return &netEnd{ln: ln}, err
+	return err
 }
 
 func (e *netEnd) Addr() string {

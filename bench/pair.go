@@ -34,7 +34,7 @@ type endCommand func(s spec) ([]string, error)
 
 // runPairs runs a job with a contender that follows the dialogue.
 func (h *harness) runPairs(ctx context.Context, key string, j job, command endCommand) (sample, error) {
-	g := newGroup(ctx, j.Duration)
+	g := newGroup(ctx, j.setUp()+j.Duration)
 	defer g.kill()
 
 	pairs := 1

@@ -82,7 +82,7 @@ func gaugeAllocations(ctx context.Context, h *harness, e entry) (float64, error)
 func idleCPU(t transport, peers int, goal target) row {
 	return row{
 		id: fmt.Sprintf("idle/%s/cpu", t), table: costTable, title: fmt.Sprintf("Share of a core with %d idle peers", peers),
-		weft: entry{contender: "weft", job: job{Transport: t, Size: mib, IdlePeers: peers}}, target: goal,
+		weft: entry{contender: "weft", job: job{Transport: t, Work: rate, Size: mib, IdlePeers: peers}}, target: goal,
 		gauge: gaugeIdleCPU, unit: "%",
 	}
 }
@@ -90,7 +90,7 @@ func idleCPU(t transport, peers int, goal target) row {
 func idleMemory(t transport, peers int, goal target) row {
 	return row{
 		id: fmt.Sprintf("idle/%s/memory", t), table: costTable, title: fmt.Sprintf("Resident memory per idle peer, of %d", peers),
-		weft: entry{contender: "weft", job: job{Transport: t, Size: mib, IdlePeers: peers}}, target: goal,
+		weft: entry{contender: "weft", job: job{Transport: t, Work: rate, Size: mib, IdlePeers: peers}}, target: goal,
 		gauge: gaugeIdleMemory, unit: " KiB",
 	}
 }

@@ -67,14 +67,14 @@ func (h *harness) comparisonCells(ctx context.Context, r row) ([]string, error) 
 	if err != nil {
 		return nil, err
 	}
-	result := verdict(r.target.met(c.ratio, c.distance))
+	goal, result := r.target.cells(c.ratio, c.distance, "x")
 	if c.pairs < h.pairs {
 		result += fmt.Sprintf(" (only %d of %d pairs)", c.pairs, h.pairs)
 	}
 	peer := rs[c.peer]
 	return []string{
 		string(c.distance), rs[0].job.format(c.ours), peer.name, peer.job.format(c.theirs),
-		digits(c.ratio) + "x", digits(c.low) + " to " + digits(c.high), r.target.format(c.distance) + "x", result,
+		digits(c.ratio) + "x", digits(c.low) + " to " + digits(c.high), goal, result,
 	}, nil
 }
 
@@ -83,14 +83,8 @@ func (h *harness) gaugeCells(ctx context.Context, r row) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	return []string{digits(v) + r.unit, r.target.format(irrelevant) + r.unit, verdict(r.target.met(v, irrelevant))}, nil
-}
-
-func verdict(met bool) string {
-	if met {
-		return "met"
-	}
-	return "**missed**"
+	goal, result := r.target.cells(v, irrelevant, r.unit)
+	return []string{digits(v) + r.unit, goal, result}, nil
 }
 
 func markdownRow(cells []string) string { return "| " + strings.Join(cells, " | ") + " |" }

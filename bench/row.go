@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"slices"
 )
 
 // A row is one line of the report: a comparison or, if it has a gauge, an
@@ -28,7 +29,7 @@ type entry struct {
 }
 
 // allRows is every suite, in the order of the report.
-func allRows() []row { return rdsRows() }
+func allRows() []row { return slices.Concat(rdsRows(), verbsRows()) }
 
 // A bound is the side of its limit on which a figure must lie.
 type bound string
@@ -41,6 +42,7 @@ const (
 )
 
 // A target limits a row's figure: for a comparison, Weft's over the peer's.
+// A row that is only for information has the zero target.
 type target struct {
 	bound bound
 	limit float64
@@ -69,4 +71,14 @@ func (t target) met(v float64, d distance) bool {
 	return false
 }
 
-func (t target) format(d distance) string { return fmt.Sprintf("%s %g", t.bound, t.limitAt(d)) }
+// cells returns the report's Target and Result for a figure.
+func (t target) cells(v float64, d distance, unit string) (goal, result string) {
+	if t.bound == "" {
+		return "none", ""
+	}
+	goal = fmt.Sprintf("%s %g%s", t.bound, t.limitAt(d), unit)
+	if t.met(v, d) {
+		return goal, "met"
+	}
+	return goal, "**missed**"
+}

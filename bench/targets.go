@@ -2,7 +2,7 @@ package main
 
 import "slices"
 
-// This file holds every row and its target. A latency ratio compares times, so
+// This file holds every row of RDS and its target. A latency ratio compares times, so
 // lower is better; the other ratios compare rates.
 
 func rdsRows() []row {
@@ -67,11 +67,13 @@ func weatherRows(t transport) []row {
 	return rows
 }
 
+// noAllocations is not 0: the count covers the whole process, and the runtime allocates too.
+var noAllocations = target{bound: below, limit: 0.01}
+
 func costRows(t transport) []row {
 	var rows []row
 	for _, l := range []load{smallLatency, smallRate, smallBatches, medium, large} {
-		// Not 0: the count covers the whole process, and the runtime allocates too.
-		rows = append(rows, allocations(t, l, target{bound: below, limit: 0.01}))
+		rows = append(rows, allocations(t, l, noAllocations))
 	}
 	return append(rows,
 		idleCPU(t, 100, target{bound: below, limit: 1}),       // percent of a core

@@ -24,6 +24,21 @@ type ucxBuild struct {
 	rates map[job]float64 // iterations per second when the job last ran
 }
 
+type ucxWork struct {
+	op   operation
+	work work
+}
+
+// ucxTests names ucx_perftest's tests. The last two have one request in flight.
+var ucxTests = map[ucxWork]string{
+	{opSend, latency}:     "tag_lat",
+	{opSend, rate}:        "tag_bw",
+	{opWrite, latency}:    "ucp_put_lat",
+	{opWrite, rate}:       "ucp_put_bw",
+	{opRead, latency}:     "ucp_get",
+	{opFetchAdd, latency}: "ucp_fadd",
+}
+
 func findUCX(ctx context.Context, h *harness) ([]contender, error) {
 	paths := slices.Clone(h.ucx)
 	if path, err := exec.LookPath("ucx_perftest"); err == nil && !slices.Contains(paths, path) {
@@ -57,18 +72,24 @@ func (b *ucxBuild) run(ctx context.Context, j job) (sample, error) {
 	if j.Work == batch || j.Senders > 1 || j.IdlePeers > 0 || j.Layout == crowded || j.Layout == oneCPU {
 		return sample{}, errors.New("ucx_perftest does only latency and rate, for one pair on two CPUs")
 	}
+	test, ok := ucxTests[ucxWork{j.Verbs.op(), j.Work}]
+	if !ok {
+		return sample{}, fmt.Errorf("ucx_perftest has no %s test for %s", j.Work, j.Verbs.op())
+	}
 	for range 5 {
 		n := min(10000, 100+100*mib/j.Size)
 		if known, ok := b.rates[j]; ok {
 			n = max(10, int(known*j.Duration.Seconds()))
 		}
-		perSecond, err := b.perftest(ctx, j, n)
+		perSecond, err := b.perftest(ctx, test, j, n)
 		if err != nil {
 			return sample{}, err
 		}
 		s := sample{figure: perSecond}
 		if j.Work == latency {
 			s.figure = 1 / perSecond
+		}
+		if j.isPingPong() {
 			perSecond /= 2 // an iteration is a round trip
 		}
 		b.rates[j] = perSecond
@@ -80,15 +101,12 @@ func (b *ucxBuild) run(ctx context.Context, j job) (sample, error) {
 }
 
 // perftest runs n iterations and returns one-way messages per second.
-func (b *ucxBuild) perftest(ctx context.Context, j job, n int) (float64, error) {
+func (b *ucxBuild) perftest(ctx context.Context, test string, j job, n int) (float64, error) {
 	port, err := freePort()
 	if err != nil {
 		return 0, err
 	}
-	test, env := "tag_bw", []string{"UCX_NET_DEVICES=lo", "UCX_TLS=sm,self"}
-	if j.Work == latency {
-		test = "tag_lat"
-	}
+	env := []string{"UCX_NET_DEVICES=lo", "UCX_TLS=sm,self"}
 	if j.Transport == tcp {
 		env[1] = "UCX_TLS=tcp"
 	}

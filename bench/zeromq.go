@@ -31,6 +31,9 @@ func findZeroMQ(ctx context.Context, h *harness) ([]contender, error) {
 		if j.Work == batch || j.Senders > 1 || j.IdlePeers > 0 {
 			return nil, errors.New("the ZeroMQ peer does only latency and rate, with one sender and no idle peers")
 		}
+		if j.Verbs != (verbsJob{}) {
+			return nil, errOnlyMessages
+		}
 		role, addr := "receiver", "tcp://"+s.Hosts[0]+":*"
 		if s.Sender {
 			role = "sender"
