@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"strconv"
 	"strings"
 
 	"github.com/weft-rdma/weft/internal/settings"
@@ -15,6 +16,11 @@ import (
 func hasPort(text string) bool {
 	_, _, err := net.SplitHostPort(text)
 	return err == nil
+}
+
+// joinHostPort takes an IPv6 address with or without its brackets.
+func joinHostPort(host string, port uint16) string {
+	return net.JoinHostPort(strings.Trim(host, "[]"), strconv.Itoa(int(port)))
 }
 
 // resolveAddrPort resolves HOST:PORT.
@@ -40,7 +46,7 @@ func resolveHost(text string) (netip.Addr, error) {
 	if hasPort(text) {
 		return netip.Addr{}, fmt.Errorf("%q has a port; give the address alone", text)
 	}
-	addr, err := resolveAddrPort(net.JoinHostPort(strings.Trim(text, "[]"), "0"))
+	addr, err := resolveAddrPort(joinHostPort(text, 0))
 	return addr.Addr(), err
 }
 

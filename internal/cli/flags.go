@@ -103,7 +103,7 @@ func (z *zeroOrOne) Set(text string) error {
 	return nil
 }
 
-// A foreignFlag is one that rds-tools has and Weft does not act on. It is hidden from the help.
+// A foreignFlag is one that the original tool has and Weft does not act on. It is hidden from the help.
 type foreignFlag struct {
 	name, shorthand string
 	neutral         string // the value that asks for nothing; empty for a switch

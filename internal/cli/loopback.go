@@ -7,9 +7,11 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"slices"
 	"syscall"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 )
 
 // With --loopback a tool starts its other end by startPeer, on an address from
@@ -41,6 +43,30 @@ func announce(cmd *cobra.Command, addr netip.AddrPort) {
 		fmt.Fprint(parent, addr)
 		_ = parent.Close()
 	}
+}
+
+// announceListening tells the user, or else the parent, that a server can be reached.
+// Standard output is left to the lines that the original tool prints.
+func announceListening(cmd *cobra.Command, addr netip.AddrPort) {
+	announce(cmd, addr)
+	remark(cmd, "waiting for a client on %v", addr)
+}
+
+// remark prints a line on standard error, unless --loopback started this process.
+func remark(cmd *cobra.Command, format string, args ...any) {
+	if !isLoopbackPeer(cmd) {
+		fmt.Fprintf(cmd.ErrOrStderr(), format+"\n", args...)
+	}
+}
+
+// givenFlags repeats the flags that the user gave, but for those named, as arguments for startPeer.
+func givenFlags(cmd *cobra.Command, except ...string) (args []string) {
+	cmd.Flags().Visit(func(flag *pflag.Flag) {
+		if flag.Name != "loopback" && !slices.Contains(except, flag.Name) {
+			args = append(args, fmt.Sprintf("--%s=%v", flag.Name, flag.Value))
+		}
+	})
+	return args
 }
 
 // A peer is the other end of a tool, running as a child process.

@@ -15,12 +15,35 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// Main runs the command line args, whose first element names the program, and returns the exit status.
-func Main(args []string) int {
-	root := &cobra.Command{
+// A group is a heading of the help and its commands.
+type group struct {
+	title     string
+	commands  []*cobra.Command
+	ofedNames bool // each also runs through a link that has its name
+}
+
+func newGroups() []group {
+	return []group{
+		{"RDMA connectivity", []*cobra.Command{newRping()}, true},
+		{"RDMA performance", newPerftestTools(), true},
+		{"Reliable datagrams (RDS)", []*cobra.Command{newRDSInfo(), newRDSPing(), newRDSStress()}, true},
+		{"Files and nodes, on RDS", []*cobra.Command{newSend(), newRecv(), newNode()}, false},
+	}
+}
+
+// newRoot returns the weft command, and the names of the tools that a link can run.
+func newRoot() (root *cobra.Command, linkNames []string) {
+	root = &cobra.Command{
 		Use:   "weft",
-		Short: "Reliable datagrams (RDS) between processes and hosts, with no kernel module or root",
-		Example: `  weft rds-stress --loopback          # check and measure this machine
+		Short: "RDMA and reliable datagrams between processes and hosts, with no adapter, kernel module or root",
+		Long: `Weft gives any Linux machine RDMA and reliable datagrams (RDS), with no adapter,
+kernel module or root. It uses shared memory within a host, and iWARP or RDS on
+TCP between hosts. The tools that have OFED's names take the originals' flags,
+and also run through a link with that name.`,
+		Example: `  weft ibv_devinfo                    # describe the devices
+  weft ib_write_bw --loopback         # measure RDMA on this machine
+  weft rping -s                       # on one host
+  weft rping -c -a 192.0.2.1 -C 3 -v  # on another
   weft recv 192.0.2.1:4000 > copy     # on one host
   weft send 192.0.2.1:4000 original   # on another`,
 		SilenceUsage:     true,
@@ -31,12 +54,25 @@ func Main(args []string) int {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
 	})
-	rdsTools := []*cobra.Command{newRDSInfo(), newRDSPing(), newRDSStress()}
-	root.AddCommand(rdsTools...)
-	root.AddCommand(newSend(), newRecv(), newNode(), newVersion())
+	for _, g := range newGroups() {
+		root.AddGroup(&cobra.Group{ID: g.title, Title: g.title + ":"})
+		for _, cmd := range g.commands {
+			cmd.GroupID = g.title
+			root.AddCommand(cmd)
+			if g.ofedNames {
+				linkNames = append(linkNames, cmd.Name())
+			}
+		}
+	}
+	root.AddCommand(newVersion())
+	return root, linkNames
+}
 
+// Main runs the command line args, whose first element names the program, and returns the exit status.
+func Main(args []string) int {
+	root, linkNames := newRoot()
 	program, args := filepath.Base(args[0]), args[1:]
-	if slices.ContainsFunc(rdsTools, func(tool *cobra.Command) bool { return tool.Name() == program }) {
+	if slices.Contains(linkNames, program) {
 		args = append([]string{program}, args...)
 	}
 	if slices.Equal(args, []string{"--version"}) {
@@ -45,10 +81,14 @@ func Main(args []string) int {
 	root.SetArgs(args)
 	cmd, err := root.ExecuteC()
 	if err != nil {
-		fmt.Fprintf(os.Stderr, "%s: %s\n", cmd.CommandPath(), escape(oneLine(err.Error())))
+		printError(cmd, err)
 		return 1
 	}
 	return 0
+}
+
+func printError(cmd *cobra.Command, err error) {
+	fmt.Fprintf(cmd.ErrOrStderr(), "%s: %s\n", cmd.CommandPath(), escape(oneLine(err.Error())))
 }
 
 // oneLine joins lines, so that no peer's text can pose as a line of ours.

@@ -12,7 +12,12 @@ import (
 
 func TestMain(m *testing.M) {
 	run := func() { os.Exit(Main(os.Args)) }
-	testscript.Main(m, map[string]func(){"weft": run, "rds-ping": run, "rds-stress": run, "rds-info": run})
+	programs := map[string]func(){"weft": run}
+	_, linkNames := newRoot()
+	for _, name := range linkNames {
+		programs[name] = run
+	}
+	testscript.Main(m, programs)
 }
 
 // TestScripts runs every script over each transport. $A and $B are loopback addresses that nothing else uses.
