@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strconv"
 	"time"
 	"unsafe"
 
@@ -23,37 +24,77 @@ type TCP struct {
 // A Listener accepts [TCP] sockets.
 type Listener struct{ net.Listener }
 
-// Listen listens on exactly addr.
-func Listen(addr netip.AddrPort) (Listener, error) {
+// ListenTCP listens on addr, inside the netpoller. The unspecified IPv6 address
+// stands for both families, or for IPv4 on a host that has no other.
+func ListenTCP(addr netip.AddrPort) (*net.TCPListener, error) {
+	network, address := "tcp", addr.String()
+	switch {
+	case addr.Addr().Unmap().Is4():
+		network = "tcp4"
+	case addr.Addr().IsUnspecified():
+		address = ":" + strconv.Itoa(int(addr.Port()))
+	}
 	config := net.ListenConfig{KeepAliveConfig: keepAlive}
 	config.SetMultipathTCP(false) // its queue lengths and TCP_INFO mean something else
-	l, err := config.Listen(context.Background(), "tcp", addr.String())
-	return Listener{l}, err
+	l, err := config.Listen(context.Background(), network, address)
+	if err != nil {
+		return nil, err
+	}
+	return l.(*net.TCPListener), nil
+}
+
+// Listen is [ListenTCP] for sockets outside the netpoller.
+func Listen(addr netip.AddrPort) (Listener, error) {
+	l, err := ListenTCP(addr)
+	if err != nil {
+		return Listener{}, err
+	}
+	return Listener{l}, nil
 }
 
 // Accept waits for the next connection.
-func (l Listener) Accept() (*TCP, error) { return detachTCP(l.Listener.Accept()) }
+func (l Listener) Accept() (*TCP, error) {
+	c, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return DetachTCP(c.(*net.TCPConn))
+}
+
+// DialTCP connects, inside the netpoller, from the given address, or from any if that is not valid.
+func DialTCP(ctx context.Context, from netip.Addr, to netip.AddrPort) (*net.TCPConn, error) {
+	dialer := net.Dialer{KeepAliveConfig: keepAlive}
+	if from.IsValid() {
+		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))
+	}
+	c, err := dialer.DialContext(ctx, "tcp", to.String())
+	if err != nil {
+		return nil, err
+	}
+	return c.(*net.TCPConn), nil
+}
 
 // Dial connects from the given address, which the peer takes as our identity.
 func Dial(ctx context.Context, from netip.Addr, to netip.AddrPort) (*TCP, error) {
-	dialer := net.Dialer{KeepAliveConfig: keepAlive}
-	c, err := dialer.DialTCP(ctx, "tcp", netip.AddrPortFrom(from, 0), to)
-	return detachTCP(c, err)
-}
-
-func detachTCP(c net.Conn, err error) (*TCP, error) {
+	c, err := DialTCP(ctx, from, to)
 	if err != nil {
 		return nil, err
 	}
+	return DetachTCP(c)
+}
+
+// DetachTCP takes a connection out of the netpoller. It closes c, even if it fails.
+func DetachTCP(c *net.TCPConn) (*TCP, error) {
 	defer c.Close()
-	socket, err := Detach(c.(*net.TCPConn))
+	socket, err := Detach(c)
 	if err != nil {
 		return nil, err
 	}
-	return &TCP{socket, addrPort(c.LocalAddr()), addrPort(c.RemoteAddr())}, nil
+	return &TCP{socket, AddrPort(c.LocalAddr()), AddrPort(c.RemoteAddr())}, nil
 }
 
-func addrPort(a net.Addr) netip.AddrPort {
+// AddrPort converts a TCP address, giving an IPv4 address its short form.
+func AddrPort(a net.Addr) netip.AddrPort {
 	ap := a.(*net.TCPAddr).AddrPort()
 	return netip.AddrPortFrom(ap.Addr().Unmap(), ap.Port())
 }
@@ -63,6 +104,12 @@ func addrPort(a net.Addr) netip.AddrPort {
 func (t *TCP) Unacknowledged() (int, error) {
 	n, err := unix.IoctlGetUint32(t.fd, unix.SIOCOUTQ)
 	return int(n), os.NewSyscallError("ioctl SIOCOUTQ", err)
+}
+
+// MSS returns how many bytes a segment holds at present.
+func (t *TCP) MSS() (int, error) {
+	mss, err := unix.GetsockoptInt(t.fd, unix.IPPROTO_TCP, unix.TCP_MAXSEG)
+	return mss, os.NewSyscallError("getsockopt TCP_MAXSEG", err)
 }
 
 // Silence returns how long ago the peer's kernel was last heard, if it owes an
