@@ -1,5 +1,7 @@
 package ring
 
+import "github.com/weft-rdma/weft/internal/spin"
+
 // The cursor is published once per this fraction of the ring, so that a writer
 // waiting for room does not pull its cache line away after every message.
 const cursorSteps = 8
@@ -64,7 +66,7 @@ func (r *Reader) Take(dst []byte, remaining int) (n int, wake bool) {
 
 func (r *Reader) count() {
 	r.consumed++
-	storeRelease(&r.control.consumed, r.consumed)
+	spin.StoreRelease(&r.control.consumed, r.consumed)
 }
 
 // Sleep asks the writer for a wake-up at its next record. It reports false if
@@ -77,6 +79,9 @@ func (r *Reader) Sleep() bool {
 	}
 	return true
 }
+
+// Awake withdraws the request that Sleep made.
+func (r *Reader) Awake() { r.control.asleep.Store(0) }
 
 // Request returns what the writer is waiting for.
 func (r *Reader) Request() Request { return Request(r.control.request.Load()) }

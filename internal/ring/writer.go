@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 
 	"github.com/weft-rdma/weft/internal/fastcopy"
+	"github.com/weft-rdma/weft/internal/spin"
 )
 
 // Small records take their lines back from the reader's cache this far ahead, so
@@ -22,6 +23,11 @@ type Writer struct {
 	limit  uint64 // the reader's last known cursor, plus the ring's size
 	fenced uint32 // target of the fence, on a line that the peer never sees
 	copier fastcopy.Copier
+
+	reserved     int    // the length of the record that Reserve began
+	reservedNext uint64 // and the position after it
+	published    uint64 // by Publish
+	publishedEnd uint64 // the position after the last of those
 }
 
 // NewWriter returns the writer of a ring in mem, which starts out zeroed.
@@ -40,7 +46,7 @@ func (w *Writer) PutSmall(message []byte) bool {
 	w.clearLookAlike(next)
 	word, value := w.advance(len(message), next)
 	copy(payload[:len(message)], message)
-	storeRelease(word, value)
+	spin.StoreRelease(word, value)
 	return true
 }
 
@@ -59,14 +65,18 @@ func (w *Writer) Put(rest []byte) (n int, ok bool) {
 		copy(payload, rest)
 	}
 	w.clearLookAlike(next)
-	storeRelease(w.advance(len(rest), next))
+	spin.StoreRelease(w.advance(len(rest), next))
+	w.prepareSmall(next, len(payload))
+	return len(payload), true
+}
 
+// prepareSmall opens the fast path for the records that follow one of size bytes, which ends at next.
+func (w *Writer) prepareSmall(next uint64, size int) {
 	step := roundUp(next+1, prefetchStep) // never beyond the lap
-	if ahead := step + prefetchAhead; len(payload) < alignedFrom && ahead+prefetchStep <= w.limit {
+	if ahead := step + prefetchAhead; size < alignedFrom && ahead+prefetchStep <= w.limit {
 		fastcopy.PrefetchForWrite(w.data[ahead&w.mask:][:prefetchStep])
 	}
 	w.smallUntil = min(step, w.limit)
-	return len(payload), true
 }
 
 // WorthRestarting reports whether to check if [Writer.Restart] may be called before
@@ -80,7 +90,7 @@ func (w *Writer) WorthRestarting(size int) bool {
 func (w *Writer) Restart() {
 	w.limit, w.smallUntil = w.pos+uint64(len(w.data)), 0
 	w.clearLookAlike(w.endOfLap())
-	storeRelease(w.advance(Skip, w.endOfLap()))
+	spin.StoreRelease(w.advance(Skip, w.endOfLap()))
 }
 
 // clearLookAlike makes sure that payload from an earlier lap does not pass for the
@@ -113,7 +123,7 @@ func (w *Writer) HasRoom(remaining int) bool {
 
 // Commit reports whether the reader is asleep, in which case the caller must wake it.
 func (w *Writer) Commit() (wake bool) {
-	fence(&w.fenced)
+	spin.Fence(&w.fenced)
 	return w.control.asleep.Load() != 0 && w.control.asleep.Swap(0) != 0
 }
 

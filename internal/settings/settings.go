@@ -8,19 +8,27 @@ import (
 	"strings"
 )
 
-func lookup(name string) string { return strings.ToLower(strings.TrimSpace(os.Getenv(name))) }
+// Text returns a variable, without the space around it.
+func Text(name string) string { return strings.TrimSpace(os.Getenv(name)) }
 
-// SharedMemory reports whether WEFT_SHM allows shared memory, as it does when unset.
-func SharedMemory() (bool, error) {
-	switch value := lookup("WEFT_SHM"); value {
-	case "", "on", "1", "true", "yes":
+func lookup(name string) string { return strings.ToLower(Text(name)) }
+
+// Switch returns a variable that is on or off.
+func Switch(name string, unset bool) (bool, error) {
+	switch value := lookup(name); value {
+	case "":
+		return unset, nil
+	case "on", "1", "true", "yes":
 		return true, nil
 	case "off", "0", "false", "no":
 		return false, nil
 	default:
-		return false, fmt.Errorf("WEFT_SHM is %q; set it to on or off", value)
+		return false, fmt.Errorf("%s is %q; set it to on or off", name, value)
 	}
 }
+
+// SharedMemory reports whether WEFT_SHM allows shared memory, as it does when unset.
+func SharedMemory() (bool, error) { return Switch("WEFT_SHM", true) }
 
 // Logger returns the logger that WEFT_LOG asks for, which is silent when it is unset.
 func Logger() (*slog.Logger, error) {

@@ -47,6 +47,16 @@ func Peer(c *net.UnixConn) (unix.Ucred, error) {
 	return *cred, nil
 }
 
+// Holder returns the kernel's record of the process that holds name.
+func Holder(name string) (unix.Ucred, error) {
+	c, err := Dial(name)
+	if err != nil {
+		return unix.Ucred{}, err
+	}
+	defer c.Close()
+	return Peer(c)
+}
+
 // A Doorbell is a connection whose only messages are wake-ups.
 type Doorbell struct {
 	conn  *net.UnixConn

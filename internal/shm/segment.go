@@ -15,31 +15,42 @@ const seals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW | unix.F_SEAL_SEAL
 // A Segment is new shared memory that no peer has yet.
 type Segment struct {
 	Mem []byte
-	fd  int
+	FD  int
 }
 
 // NewSegment maps size zeroed bytes, whose pages cost memory only once they are
-// touched. It must be followed by [Segment.Offer].
+// touched. The caller closes FD, or has [Segment.Offer] do it.
 func NewSegment(size int) (s Segment, err error) {
-	if s.fd, err = unix.MemfdCreate("weft", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING); err != nil {
-		return Segment{}, os.NewSyscallError("memfd_create", err)
+	if s.FD, err = newFile(int64(size), seals); err != nil {
+		return Segment{}, err
 	}
-	if err = os.NewSyscallError("ftruncate", unix.Ftruncate(s.fd, int64(size))); err == nil {
-		_, err = unix.FcntlInt(uintptr(s.fd), unix.F_ADD_SEALS, seals)
-	}
-	if err == nil {
-		s.Mem, err = mapSegment(s.fd, size)
-	}
-	if err != nil {
-		unix.Close(s.fd)
+	if s.Mem, err = Map(s.FD, 0, size); err != nil {
+		unix.Close(s.FD)
 	}
 	return s, err
 }
 
+// NewGrowingFile returns empty shared memory that can be lengthened, and never shortened.
+func NewGrowingFile() (fd int, err error) { return newFile(0, seals&^unix.F_SEAL_GROW) }
+
+func newFile(size int64, seals int) (int, error) {
+	fd, err := unix.MemfdCreate("weft", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return 0, os.NewSyscallError("memfd_create", err)
+	}
+	if err = os.NewSyscallError("ftruncate", unix.Ftruncate(fd, size)); err == nil {
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals)
+	}
+	if err != nil {
+		unix.Close(fd)
+	}
+	return fd, err
+}
+
 // Offer passes the segment to a peer that calls [Receive]. If that fails, Mem is unmapped.
 func (s Segment) Offer(c *net.UnixConn) error {
-	defer unix.Close(s.fd)
-	_, _, err := c.WriteMsgUnix([]byte{0}, unix.UnixRights(s.fd), nil)
+	defer unix.Close(s.FD)
+	err := SendFiles(c, []byte{0}, s.FD)
 	if err != nil {
 		Unmap(s.Mem)
 	}
@@ -59,34 +70,22 @@ func Refuse(c *net.UnixConn, reason error) {
 // Receive maps the segment that the peer offers, if it is safe to touch and
 // no larger than maxSize.
 func Receive(c *net.UnixConn, maxSize int) ([]byte, error) {
-	text, oob := make([]byte, 256), make([]byte, unix.CmsgSpace(4))
-	n, oobLen, flags, _, err := c.ReadMsgUnix(text, oob)
+	text, files, err := ReceiveFiles(c)
 	if err != nil {
 		return nil, err
 	}
-	var fds []int
-	if messages, _ := unix.ParseSocketControlMessage(oob[:oobLen]); len(messages) > 0 {
-		fds, _ = unix.ParseUnixRights(&messages[0]) // any other message leaves fds empty
+	defer files.Close()
+	if len(files) == 0 {
+		return nil, &RefusedError{string(text)}
 	}
-	defer func() {
-		for _, fd := range fds {
-			unix.Close(fd)
-		}
-	}()
-	switch {
-	case len(fds) == 0 && flags&unix.MSG_CTRUNC != 0:
-		return nil, fmt.Errorf("receive shared memory: %w; raise ulimit -n", unix.EMFILE)
-	case len(fds) == 0:
-		return nil, &RefusedError{string(text[:n])}
-	}
-	size, err := safeSize(fds[0])
+	size, err := safeSize(files[0])
 	if err != nil {
 		return nil, err
 	}
 	if size > int64(maxSize) {
 		return nil, fmt.Errorf("the peer's shared memory has %d bytes; the limit is %d", size, maxSize)
 	}
-	return mapSegment(fds[0], int(size))
+	return Map(files[0], 0, int(size))
 }
 
 // safeSize returns the size of a file that can be mapped with no risk of
@@ -95,19 +94,27 @@ func safeSize(fd int) (int64, error) {
 	var fs unix.Statfs_t
 	var stat unix.Stat_t
 	have, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
-	if err != nil || have&seals != seals || unix.Fstatfs(fd, &fs) != nil || fs.Type != unix.TMPFS_MAGIC {
+	if err != nil || have&unix.F_SEAL_SHRINK == 0 || unix.Fstatfs(fd, &fs) != nil || fs.Type != unix.TMPFS_MAGIC {
 		return 0, errors.New("the peer's shared memory is not a sealed memfd")
 	}
 	err = unix.Fstat(fd, &stat)
 	return stat.Size, os.NewSyscallError("fstat", err)
 }
 
-func mapSegment(fd, size int) ([]byte, error) {
-	mem, err := unix.Mmap(fd, 0, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+// Map maps part of a file of shared memory, which may be a peer's, if that is safe to touch.
+func Map(fd int, offset int64, size int) ([]byte, error) {
+	have, err := safeSize(fd)
+	if err != nil {
+		return nil, err
+	}
+	if offset < 0 || int64(size) > have-offset {
+		return nil, fmt.Errorf("the peer's shared memory has %d bytes, not %d after %d", have, size, offset)
+	}
+	mem, err := unix.Mmap(fd, offset, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	return mem, os.NewSyscallError("mmap", err)
 }
 
-// Unmap undoes [NewSegment] or [Receive]. Nothing may touch mem afterwards.
+// Unmap undoes [NewSegment], [Receive] or [Map]. Nothing may touch mem afterwards.
 func Unmap(mem []byte) {
 	if err := unix.Munmap(mem); err != nil {
 		panic("shm: unmapping memory that is not mapped: " + err.Error())

@@ -30,6 +30,12 @@ func Detach(c syscall.Conn) (s Socket, err error) {
 	return s, errors.Join(err, os.NewSyscallError("dup", dupErr))
 }
 
+// Pair returns two sockets that are connected to each other.
+func Pair() (a, b Socket, err error) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
+	return Socket{fds[0]}, Socket{fds[1]}, os.NewSyscallError("socketpair", err)
+}
+
 // FD is for a poller to watch.
 func (s Socket) FD() int { return s.fd }
 

@@ -6,6 +6,7 @@
 package spin
 
 import (
+	"runtime"
 	"syscall"
 	"time"
 
@@ -118,7 +119,7 @@ func (w *Waiter) spin(poll func() bool) bool {
 
 // yield offers the CPU to the kernel, and returns how long it was gone.
 func (w *Waiter) yield(start time.Duration) time.Duration {
-	_, _, _ = syscall.RawSyscall(syscall.SYS_SCHED_YIELD, 0, 0, 0) // cannot fail on Linux
+	yieldThread()
 	took := clock.Now() - start
 	if took <= slowYield {
 		w.slowScore = max(w.slowScore-1, 0)
@@ -127,3 +128,17 @@ func (w *Waiter) yield(start time.Duration) time.Duration {
 	}
 	return took
 }
+
+// Yield lets other goroutines and threads run, for a caller that polls without
+// end and has found nothing for a while. With timers, Go's timers run too.
+func Yield(timers bool) {
+	now := clock.Now()
+	if ready := othersAreReady(now); ready > 0 {
+		stepAside(now, ready)
+	} else if timers {
+		runtime.Gosched()
+	}
+	yieldThread()
+}
+
+func yieldThread() { _, _, _ = syscall.RawSyscall(syscall.SYS_SCHED_YIELD, 0, 0, 0) } // cannot fail on Linux

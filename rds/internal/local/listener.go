@@ -125,7 +125,7 @@ func authenticate(c *net.UnixConn, from netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
-	if owner, err := holder(from); err != nil || owner.Uid != caller.Uid || owner.Pid != caller.Pid {
+	if owner, err := shm.Holder(name(from)); err != nil || owner.Uid != caller.Uid || owner.Pid != caller.Pid {
 		return cmp.Or(err, fmt.Errorf("the sender does not hold %v", from))
 	}
 	return nil

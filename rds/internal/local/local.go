@@ -17,7 +17,6 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"syscall"
 	"time"
 
 	"github.com/weft-rdma/weft/internal/shm"
@@ -48,19 +47,8 @@ func parseHello(hello []byte) (netip.AddrPort, error) {
 	return from, nil
 }
 
-// holder returns the kernel's record of the process that has addr bound.
-func holder(addr netip.AddrPort) (syscall.Ucred, error) {
-	c, err := shm.Dial(name(addr))
-	if err != nil {
-		return syscall.Ucred{}, err
-	}
-	defer c.Close()
-	cred, err := shm.Peer(c)
-	return syscall.Ucred(cred), err
-}
-
 // BoundElsewhere reports whether another process has addr bound.
 func BoundElsewhere(addr netip.AddrPort) bool {
-	cred, err := holder(addr)
+	cred, err := shm.Holder(name(addr))
 	return err == nil && addr.Port() != wire.PingPort && int(cred.Pid) != os.Getpid()
 }

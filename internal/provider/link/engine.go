@@ -1,0 +1,158 @@
+package link
+
+import (
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/fifo"
+	"github.com/weft-rdma/weft/internal/poller"
+	"github.com/weft-rdma/weft/internal/spin"
+)
+
+// Claims are reviewed this often, so a source that callers have left waits for at most twice this.
+const reviewEvery = time.Millisecond
+
+// A Task is work for the engine's goroutine. It must not block.
+type Task interface{ Run() }
+
+// An Engine does a device's work while no caller does. When idle it runs no timer.
+type Engine struct {
+	// The pollers' handlers may be called concurrently, and with no lock held.
+	Readable, Writable *poller.Poller
+
+	Log *slog.Logger
+
+	// Running counts the goroutines that Close waits for, such as those that wind up a connection.
+	Running sync.WaitGroup
+
+	helping sync.RWMutex // keeps Help from overlapping Close
+	closed  bool
+
+	mu       sync.Mutex // taken last
+	tasks    fifo.Queue[Task]
+	hasTasks atomic.Bool
+	wake     chan struct{}
+	quit     chan struct{}
+	done     chan struct{}
+
+	claims    map[*Source]struct{}
+	review    *time.Timer
+	reviewing bool
+	reviewed  []*Source
+}
+
+// NewEngine starts an engine.
+func NewEngine(log *slog.Logger) (*Engine, error) {
+	readable, err := poller.New(poller.Readable)
+	if err != nil {
+		return nil, err
+	}
+	writable, err := poller.New(poller.Writable)
+	if err != nil {
+		readable.Close()
+		return nil, err
+	}
+	e := &Engine{
+		Readable: readable, Writable: writable, Log: log, claims: map[*Source]struct{}{},
+		wake: make(chan struct{}, 1), quit: make(chan struct{}), done: make(chan struct{}),
+	}
+	e.review = clock.StoppedTimer(e.reviewClaims)
+	go e.routineTasks()
+	return e, nil
+}
+
+// Close stops the engine, once every link has been told to end.
+func (e *Engine) Close() {
+	e.Running.Wait()
+	e.helping.Lock()
+	e.closed = true
+	e.helping.Unlock()
+	close(e.quit)
+	<-e.done
+	e.Readable.Close()
+	e.Writable.Close()
+}
+
+// Later has the task run soon, on another goroutine. Any lock may be held.
+func (e *Engine) Later(task Task) {
+	e.mu.Lock()
+	e.tasks.Push(task)
+	e.hasTasks.Store(true)
+	e.mu.Unlock()
+	spin.Signal(e.wake)
+}
+
+func (e *Engine) routineTasks() {
+	defer close(e.done)
+	for {
+		select {
+		case <-e.quit:
+			return
+		case <-e.wake:
+			for e.runTask() {
+				continue
+			}
+		}
+	}
+}
+
+func (e *Engine) runTask() bool {
+	if !e.hasTasks.Load() {
+		return false
+	}
+	var task Task
+	e.mu.Lock()
+	if e.tasks.Len() > 0 {
+		task = e.tasks.Pop()
+	}
+	e.hasTasks.Store(e.tasks.Len() > 0)
+	e.mu.Unlock()
+	if task != nil {
+		task.Run()
+	}
+	return task != nil
+}
+
+// Help does some of the engine's work on the calling goroutine, which holds no
+// lock, and reports whether there was any. A caller that polls may have the only processor.
+func (e *Engine) Help() bool {
+	e.helping.RLock()
+	defer e.helping.RUnlock()
+	return !e.closed && (e.runTask() || e.Readable.Help())
+}
+
+func (e *Engine) noteClaim(s *Source) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.claims[s] = struct{}{}; !e.reviewing {
+		e.reviewing = true
+		e.review.Reset(reviewEvery)
+	}
+}
+
+func (e *Engine) forgetClaim(s *Source) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	delete(e.claims, s)
+}
+
+func (e *Engine) reviewClaims() {
+	e.mu.Lock()
+	for s := range e.claims {
+		e.reviewed = append(e.reviewed, s)
+	}
+	e.mu.Unlock()
+	for _, s := range e.reviewed {
+		s.review()
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	clear(e.reviewed)
+	e.reviewed = e.reviewed[:0]
+	if e.reviewing = len(e.claims) > 0; e.reviewing {
+		e.review.Reset(reviewEvery)
+	}
+}

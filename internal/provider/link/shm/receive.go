@@ -1,0 +1,176 @@
+package shm
+
+import (
+	"sync/atomic"
+
+	"github.com/weft-rdma/weft/internal/provider/link"
+	"github.com/weft-rdma/weft/internal/ring"
+	"github.com/weft-rdma/weft/internal/spin"
+)
+
+const (
+	// One drain takes no more than this, with each record counting recordCost more.
+	drainBytes = ring.MaxSize
+	recordCost = 256
+
+	// After so many bytes in one drain, the engine waits a moment for more, up to so many times.
+	lingerFrom = 16 << 10
+	maxLingers = 64
+)
+
+// receiver is the receiving state of a channel, guarded by its source's lock.
+type receiver struct {
+	_ [64]byte // another core may be sending
+
+	in      ring.Reader
+	packet  link.Packet
+	waiter  spin.Waiter
+	resumed []link.Owner
+
+	rung    atomic.Bool // the bell's socket is readable
+	evict   atomic.Bool // waiting datagrams are to be dropped
+	closing bool        // the peer has gone, and the channel ends once its ring is empty
+	ended   bool
+}
+
+func (c *Channel) onBell() {
+	c.rung.Store(true)
+	c.source.Serve()
+}
+
+// Drain implements [link.Input].
+func (c *Channel) Drain(r *link.Round) (found, buffered bool) {
+	if c.evict.Load() && c.evict.Swap(false) {
+		c.resume(true)
+	}
+	if !c.is(up) || c.ended {
+		return false, false
+	}
+	if c.rung.Load() {
+		c.answerBell()
+	}
+	work := c.work(r)
+	if work >= lingerFrom && r.CQ == nil && !r.Completed {
+		c.linger(r)
+	}
+	if c.closing {
+		c.windUp()
+	}
+	return work > 0, false
+}
+
+func (c *Channel) answerBell() {
+	c.rung.Store(false)
+	var heard [1]byte
+	if _, err := c.bell.Read(heard[:]); err != nil && !c.closing {
+		c.closing = true
+		c.hub.engine.Readable.Ignore(c.bell.FD())
+	}
+}
+
+func (c *Channel) windUp() {
+	if _, ready := c.in.Peek(); ready {
+		c.hub.engine.Later(c.source)
+	} else {
+		c.fail("its process has exited, was killed, or has closed the device")
+	}
+}
+
+func (c *Channel) fail(cause string) {
+	if !c.ended {
+		c.ended = true
+		go c.end(cause) // the hub's Close waits for that
+	}
+}
+
+// work returns a rough measure of what it did, in bytes.
+func (c *Channel) work(r *link.Round) (bytes int) {
+	if size, ready := c.in.Peek(); ready {
+		bytes = c.deliver(r, size)
+	} else {
+		c.in.Anticipate()
+	}
+	if c.blocked.Load() && c.resume(false) {
+		bytes += lingerFrom
+	}
+	return bytes
+}
+
+// linger spares the peer a wake-up for each piece of a bulk transfer that no caller is polling for.
+func (c *Channel) linger(r *link.Round) {
+	c.in.SetFlags(flagAttended)
+	more := func() bool { return c.ended || c.work(r) > 0 }
+	for i := 0; i < maxLingers && !r.Completed && !c.ended && c.waiter.WaitUnlocked(more); i++ {
+		continue
+	}
+}
+
+// deliver passes on the record of the given size, and those that follow.
+func (c *Channel) deliver(r *link.Round, size int) (bytes int) {
+	var owner link.Owner
+	p, ownerIndex := &c.packet, uint32(indexMask+1)
+	for ready := true; ready; size, ready = c.in.Peek() {
+		if bytes += recordCost; size != ring.Skip {
+			payload, ok := decode(p, c.in.Record(size))
+			if !ok {
+				c.fail("its process corrupted the shared ring")
+				break
+			}
+			if p.Dst != ownerIndex {
+				if owner != nil {
+					owner.Leave(r)
+				}
+				ownerIndex = p.Dst
+				if owner = c.hub.dir.Owner(QPN(c.hub.slot, p.Dst)); owner != nil {
+					owner.Enter()
+				}
+			}
+			if p.Src, p.Dst = QPN(c.slot, p.Src), QPN(c.hub.slot, p.Dst); owner != nil {
+				owner.Receive(r, c, p, payload)
+			} else {
+				c.TurnAway(p, link.Gone)
+			}
+			bytes += size
+		}
+		if _, madeRoom := c.in.Take(nil, size); madeRoom {
+			c.wakePeer()
+		}
+		if r.Full() || bytes >= drainBytes {
+			break
+		}
+	}
+	if owner != nil {
+		owner.Leave(r)
+	}
+	return bytes
+}
+
+// TurnAway answers a packet that reached no queue pair that is connected to its sender.
+func (c *Channel) TurnAway(p *link.Packet, fault link.Fault) {
+	if p.Op.IsRequest() && p.Flags&(link.First|link.Unreliable) == link.First {
+		c.Tell(&link.Packet{Op: link.Nak, Flags: link.First, Fault: fault, Src: p.Dst, Dst: p.Src, Seq: p.Seq})
+	}
+}
+
+// Watch implements [link.Input].
+func (c *Channel) Watch() bool {
+	if !c.is(up) || c.ended {
+		return true
+	}
+	c.in.SetFlags(0)
+	if !c.in.Sleep() {
+		return false
+	}
+	if !c.blocked.Load() {
+		return true
+	}
+	c.tx.Lock()
+	defer c.tx.Unlock()
+	return !c.askForRoom()
+}
+
+// Unwatch implements [link.Input].
+func (c *Channel) Unwatch() {
+	c.in.Awake()
+	c.in.SetFlags(flagAttended)
+}

@@ -1,0 +1,218 @@
+package link
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/noescape"
+	"github.com/weft-rdma/weft/internal/provider"
+	"github.com/weft-rdma/weft/internal/spin"
+)
+
+const (
+	// Callers claim a source by finding work on it this often within one review,
+	// and keep it while they find some at a quarter of that rate.
+	findsToClaim = 16
+	findsToKeep  = 4
+
+	// If callers left one-sided requests waiting, their program watches memory
+	// between polls, and gets no claim for this long.
+	shyTime = 250 * time.Millisecond
+)
+
+// An Input is the receiving half of a link. Its methods are called with its source's lock held.
+type Input interface {
+	// Drain passes packets that have arrived to their owners, and does any sending
+	// that was put off. It stops when r is full, and after a bounded amount of
+	// work. It reports whether it did anything, and whether it holds packets that
+	// it has already taken from the kernel, which only a full r may cause.
+	Drain(r *Round) (found, buffered bool)
+
+	// Watch arranges for [Source.Serve] to be called when there is more to drain.
+	// It reports false if there already is, and no such call would come. It is
+	// called after each Serve, so it must be cheap to repeat.
+	Watch() bool
+
+	// Unwatch spares the peer and the kernel that trouble, since callers are polling.
+	Unwatch()
+}
+
+// A Round is one pass over a source. It may lie on a stack, so nothing may keep it.
+type Round struct {
+	// While CQ is empty, its completions may go straight into Out.
+	CQ  any
+	Out []provider.WC
+	N   int
+
+	OneSided  bool // an owner has served a request that gave it no completion
+	Completed bool // an owner has added a completion
+
+	source *Source
+}
+
+// Full reports whether the caller has all that it asked for, and will be back for the rest.
+func (r *Round) Full() bool { return r.N == len(r.Out) && r.N > 0 && r.source.claimed }
+
+// Source returns the source that is being drained.
+func (r *Round) Source() *Source { return r.source }
+
+// Defer reports whether the owner may put off an acknowledgement, in the hope that
+// its program's answer will carry it. If so, its Acknowledge is called at the next poll.
+func (r *Round) Defer(owner Owner) bool {
+	s := r.source
+	if !s.claimed || s.owedCount == len(s.owed) {
+		return false
+	}
+	s.owed[s.owedCount] = owner
+	s.owedCount++
+	return true
+}
+
+// A Source decides who drains an [Input]. The engine's goroutine does, when the
+// kernel says so, and so does any caller that polls. While callers keep finding
+// work they have it claimed, and the kernel is left out.
+type Source struct {
+	engine *Engine
+	input  Input
+	costly bool
+	closed atomic.Bool
+	rounds spin.Tally // that found work
+
+	mu        spin.Mutex
+	claimed   bool
+	buffered  bool
+	finds     int
+	findsFrom time.Duration
+	shyUntil  time.Duration
+	owedCount int
+	owed      [8]Owner
+}
+
+// NewSource returns a source that is neither claimed nor watched: call Serve to
+// start it. A costly input takes a system call to find nothing.
+func (e *Engine) NewSource(input Input, costly bool) *Source {
+	return &Source{engine: e, input: input, costly: costly}
+}
+
+// Costly reports whether polling takes a system call.
+func (s *Source) Costly() bool { return s.costly }
+
+// Activity returns a number that changes while the source finds work.
+func (s *Source) Activity() uint32 { return s.rounds.Load() }
+
+// Closed reports whether Close was called.
+func (s *Source) Closed() bool { return s.closed.Load() }
+
+// Close waits for a drain that is under way, and prevents any other. The caller
+// may hold no lock, so an Input that finds its own end calls it on a new goroutine.
+func (s *Source) Close() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.closed.Store(true)
+	s.acknowledge()
+}
+
+// Poll drains for a caller, unless somebody else is at it, and reports whether it found work.
+func (s *Source) Poll(r *Round) (found bool) {
+	if !s.mu.TryLock() {
+		return false
+	}
+	if !s.closed.Load() {
+		if found = s.drain(r); found {
+			if s.finds++; !s.claimed {
+				s.considerClaim()
+			}
+		}
+	}
+	s.mu.Unlock()
+	return found
+}
+
+func (s *Source) drain(r *Round) (found bool) {
+	if s.owedCount > 0 && !s.buffered {
+		s.acknowledge()
+	}
+	r.source = s
+	if found, s.buffered = s.input.Drain(noescape.Pointer(r)); found {
+		s.rounds.Add()
+	}
+	return found
+}
+
+func (s *Source) acknowledge() {
+	for i, owner := range s.owed[:s.owedCount] {
+		owner.Acknowledge()
+		s.owed[i] = nil
+	}
+	s.owedCount = 0
+}
+
+func (s *Source) considerClaim() {
+	now := clock.Now()
+	if now-s.findsFrom > reviewEvery {
+		s.finds, s.findsFrom = 1, now
+	}
+	if s.finds >= findsToClaim && now >= s.shyUntil {
+		s.claimed = true
+		s.input.Unwatch()
+		s.engine.noteClaim(s)
+	}
+}
+
+// Serve drains for the engine. It is the handler to give to a poller.
+func (s *Source) Serve() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.serve()
+}
+
+// serve reports whether it met one-sided requests.
+func (s *Source) serve() (oneSided bool) {
+	if s.closed.Load() {
+		return false
+	}
+	var r Round
+	s.drain(&r)
+	if s.claimed {
+		s.acknowledge()
+	} else if !s.input.Watch() {
+		s.engine.Later(s)
+	}
+	return r.OneSided
+}
+
+// Run is Serve, for [Engine.Later].
+func (s *Source) Run() { s.Serve() }
+
+// Release ends the callers' claim, because one of them is going to sleep.
+func (s *Source) Release() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.claimed {
+		s.release()
+	}
+}
+
+func (s *Source) release() (oneSided bool) {
+	s.claimed, s.finds = false, 0
+	s.acknowledge()
+	return s.serve()
+}
+
+// review ends a claim that callers no longer use.
+func (s *Source) review() {
+	if !s.mu.TryLock() {
+		return
+	}
+	defer s.mu.Unlock()
+	switch {
+	case !s.claimed:
+	case s.finds >= findsToKeep:
+		s.finds = 0
+		return
+	case s.release():
+		s.shyUntil = clock.Now() + shyTime
+	}
+	s.engine.forgetClaim(s)
+}

@@ -1,0 +1,147 @@
+package soft
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync/atomic"
+
+	"github.com/weft-rdma/weft/internal/provider"
+	"github.com/weft-rdma/weft/internal/provider/link/iwarp"
+)
+
+// A listener holds so many requests that it has not handed on, and leaves the rest to the kernel's backlog.
+const backlog = 1024
+
+func (d *device) checkSpace(space provider.PortSpace) error {
+	if space > provider.SpaceIB {
+		return invalid("there is no %v", space)
+	}
+	return nil
+}
+
+type listener struct {
+	device   *device
+	tcp      *net.TCPListener
+	life     context.Context
+	stop     context.CancelFunc
+	closed   atomic.Bool
+	requests chan *iwarp.Conn
+}
+
+func (d *device) Listen(space provider.PortSpace, addr netip.AddrPort) (provider.Listener, error) {
+	if err := d.checkSpace(space); err != nil {
+		return nil, err
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.closed {
+		return nil, errClosed("device")
+	}
+	tcp, err := iwarp.Listen(addr)
+	if err != nil {
+		return nil, unwrapOp(err)
+	}
+	l := &listener{device: d, tcp: tcp, requests: make(chan *iwarp.Conn)}
+	l.life, l.stop = context.WithCancel(context.Background())
+	d.listeners++
+	d.serveHandshakes(l.life, tcp, space, backlog, func(_ context.Context, c *iwarp.Conn) {
+		select {
+		case l.requests <- c:
+		case <-l.life.Done():
+			c.Close()
+		}
+	})
+	return l, nil
+}
+
+// unwrapOp drops the operation and the address, which package cm adds.
+func unwrapOp(err error) error {
+	if op, ok := err.(*net.OpError); ok { //nolint:errorlint // only the outermost may go
+		return op.Err
+	}
+	return err
+}
+
+func (l *listener) Addr() netip.AddrPort {
+	addr := l.tcp.Addr().(*net.TCPAddr).AddrPort()
+	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
+}
+
+func (l *listener) Next(ctx context.Context) (provider.Request, error) {
+	select {
+	case c := <-l.requests:
+		return &request{conn: c}, nil
+	case <-l.life.Done():
+		return nil, net.ErrClosed
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func (l *listener) Close() error {
+	if l.closed.Swap(true) {
+		return net.ErrClosed
+	}
+	l.stop()
+	l.tcp.Close()
+	l.device.mu.Lock()
+	defer l.device.mu.Unlock()
+	l.device.listeners--
+	return nil
+}
+
+type request struct {
+	conn     *iwarp.Conn
+	answered atomic.Bool
+}
+
+var errAnswered = invalid("the request has already been answered")
+
+func (r *request) Peer() provider.Peer { return r.conn.Peer }
+
+func (r *request) Reject(privateData []byte) error {
+	if r.answered.Swap(true) {
+		return errAnswered
+	}
+	return r.conn.Reject(privateData)
+}
+
+func (r *request) Accept(ctx context.Context, target provider.QP, offer provider.Offer) (provider.Conn, error) {
+	h, err := newHandshake(target, offer)
+	if err != nil {
+		return nil, err
+	}
+	if r.answered.Swap(true) {
+		return nil, errAnswered
+	}
+	bounded, cancel := context.WithTimeout(ctx, handshakeTimeout)
+	defer cancel()
+	h.meet(r.conn)
+	if err = r.conn.Accept(h.offer); err == nil {
+		err = h.answer(bounded)
+	}
+	var local *localError
+	if err != nil && ctx.Err() == nil && !errors.As(err, &local) {
+		err = fmt.Errorf("%w: %v", provider.ErrAbandoned, err) //nolint:errorlint // our own time limit must not pass for the caller's
+	}
+	return h.finish(err)
+}
+
+func (d *device) Dial(ctx context.Context, space provider.PortSpace, from netip.Addr, to netip.AddrPort, target provider.QP, offer provider.Offer) (provider.Conn, error) {
+	h, err := newHandshake(target, offer)
+	if err == nil {
+		err = d.checkSpace(space)
+	}
+	if err != nil {
+		return nil, err
+	}
+	c, err := iwarp.Dial(ctx, from, to, space, d.config.MPARevision, offer)
+	if err != nil {
+		return nil, unwrapOp(err)
+	}
+	h.meet(c)
+	return h.finish(h.call(ctx))
+}

@@ -1,0 +1,185 @@
+package soft
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/provider"
+	"github.com/weft-rdma/weft/internal/provider/link"
+)
+
+const (
+	firstBackoff = 100 * time.Microsecond
+	maxBackoff   = 100 * time.Millisecond
+)
+
+// A retrier is the state of a requester whose peer has turned a request down for
+// now. The peer discards all that follows, so the requester goes back, pauses, and
+// then lets its requests out slowly, in case they are discarded again.
+type retrier struct {
+	paused   bool
+	window   uint32 // how many requests may be unacknowledged; 0 for any number
+	tries    int    // of the oldest request
+	invited  bool   // the latest was at the peer's word, and does not count
+	giveUpAt time.Duration
+
+	timer *time.Timer
+	dueAt time.Duration // 0 while the timer is not in use
+}
+
+// rnrDelay decodes MinRNRTimer (IBA vol. 1, table 45).
+func rnrDelay(code uint8) time.Duration {
+	const unit = 10 * time.Microsecond
+	switch code %= 32; {
+	case code == 0:
+		return unit << 16
+	case code == 1:
+		return unit
+	case code%2 == 0:
+		return unit << (code / 2)
+	}
+	return 3 * unit << (code/2 - 1)
+}
+
+// patience is how long a peer has to get ready, or 0 for ever.
+func (q *qp) patience() time.Duration {
+	if q.attr.Timeout == 0 {
+		return 0
+	}
+	return 4096 * time.Nanosecond << q.attr.Timeout * time.Duration(q.attr.RetryCount+1)
+}
+
+func (q *qp) setTimer(d time.Duration) {
+	if q.timer == nil {
+		q.timer = clock.StoppedTimer(q.timerFired)
+	}
+	q.dueAt = clock.Now() + d
+	q.timer.Reset(d)
+}
+
+func (q *qp) stopTimer() {
+	if q.paused = false; q.dueAt != 0 {
+		q.dueAt = 0
+		q.timer.Stop()
+	}
+}
+
+func (q *qp) timerFired() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.dueAt == 0 || clock.Now() < q.dueAt {
+		return // it was stopped or set again while this call waited for the lock
+	}
+	if q.stopTimer(); q.pending != nil {
+		q.giveUpConnecting()
+		return
+	}
+	q.pump(nil)
+}
+
+// find returns the place of the outstanding request that has a number.
+func (q *qp) find(seq uint32) (at uint32, ok bool) {
+	for at = q.sq.head; at != q.sq.started; at++ {
+		if w := q.sq.at(at); w.state == sent && w.seq == seq {
+			return at, true
+		}
+	}
+	return 0, false
+}
+
+func (q *qp) takeNak(r *link.Round, p *link.Packet) {
+	// A peer that is not connected to us has acknowledged nothing by this.
+	stranger := p.Fault == link.NotReady || p.Fault == link.OutOfSequence || p.Fault == link.Gone
+	at, ok := q.find(p.Seq)
+	if !ok || q.paused {
+		return // it is about an earlier try
+	}
+	if !stranger {
+		q.acknowledged(p.Seq)
+	}
+	if q.complete(r); stranger {
+		if at, ok = q.find(q.ackedSeq); !ok {
+			return
+		}
+	}
+	var delay time.Duration
+	var err error
+	switch p.Fault {
+	case link.NoReceive:
+		delay, err = q.afterRNR(p.RNRTimer)
+	case link.NotReady, link.OutOfSequence:
+		delay, err = q.afterNotReady(p.Fault)
+	default:
+		err = errors.New("the peer says that " + p.Fault.String())
+	}
+	if err != nil {
+		q.condemn(failure{cause: describe(q.sq.at(at), err), sendStatus: p.Fault.Status(), sendAt: at})
+		return
+	}
+	q.rewind(at)
+	q.setTimer(delay)
+	q.paused, q.window = true, 1
+}
+
+func (q *qp) backoff(first time.Duration) time.Duration {
+	return max(first, min(first<<min(q.tries-1, 16), maxBackoff))
+}
+
+func (q *qp) afterRNR(timer uint8) (time.Duration, error) {
+	q.counters.RNRNaksReceived++
+	if !q.invited || q.tries == 0 {
+		q.tries++
+	}
+	switch q.invited = false; {
+	case q.attr.RNRRetry == provider.RNRRetryForever:
+		return q.backoff(rnrDelay(timer)), nil // the peer says when to try sooner
+	case q.tries > int(q.attr.RNRRetry):
+		return 0, fmt.Errorf("the peer has posted no receive, after %d retries", q.attr.RNRRetry)
+	}
+	return rnrDelay(timer), nil
+}
+
+func (q *qp) afterNotReady(fault link.Fault) (time.Duration, error) {
+	now := clock.Now()
+	if q.giveUpAt == 0 {
+		q.giveUpAt = now + q.patience()
+	} else if now > q.giveUpAt && q.patience() != 0 {
+		return 0, fmt.Errorf("the peer still says, after %v, that %v", q.patience().Round(time.Microsecond), fault)
+	}
+	// The pause doubles, since it is as long as all the earlier ones.
+	return min(max(now-(q.giveUpAt-q.patience()), firstBackoff), maxBackoff), nil
+}
+
+// rewind has the requests from at onwards sent again.
+func (q *qp) rewind(at uint32) {
+	sq := &q.sq
+	q.nextSeq = sq.at(at).seq
+	q.askedSeq = q.nextSeq
+	for i := at; i != sq.started; i++ {
+		if w := sq.at(i); w.state == sent {
+			if w.state = queued; opcodes[w.op].answered {
+				q.reads--
+			}
+		}
+	}
+	sq.next, sq.offset, q.oldestRead = at, 0, sq.head
+	if q.faultStatus != provider.StatusBindError { // any other is met again
+		q.fault = nil
+	}
+}
+
+func (q *qp) takeReady() {
+	if q.paused {
+		q.stopTimer()
+		q.invited = true
+	}
+}
+
+func (q *qp) retrySucceeded() {
+	q.tries, q.giveUpAt, q.invited = 0, 0, false
+	if q.window *= 2; q.window >= q.sq.size {
+		q.window = 0
+	}
+}

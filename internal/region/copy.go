@@ -1,0 +1,68 @@
+package region
+
+import (
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/weft-rdma/weft/internal/fastcopy"
+	"github.com/weft-rdma/weft/internal/spin"
+)
+
+// Programs wait for a Write by watching its last byte or word.
+const tailLen = 8
+
+// A copy cannot be preempted, and would hold up the garbage collector.
+const maxUninterrupted = 4 << 20
+
+// Place copies src to the start of dst, its last bytes after all the others.
+func Place(dst, src []byte) {
+	if len(src) == tailLen {
+		copyWord(dst, src)
+		return
+	}
+	for len(src) > tailLen {
+		n := min(len(src)-tailLen, maxUninterrupted)
+		copyPreemptibly(dst[:n], src[:n])
+		dst, src = dst[n:], src[n:]
+	}
+	spin.OrderStores()
+	Copy(dst, src)
+}
+
+//go:noinline
+func copyPreemptibly(dst, src []byte) { Copy(dst, src) }
+
+// A Copier is [Copy] into a buffer that another core reads next.
+type Copier struct{ fast fastcopy.Copier }
+
+// Copy fills dst from src, which is as long.
+func (c *Copier) Copy(dst, src []byte) {
+	if raceEnabled || len(dst) < fastcopy.MinSize || Address(dst)%64 != 0 {
+		Copy(dst, src)
+	} else {
+		c.fast.Copy(dst, src)
+	}
+}
+
+// Aligned reports whether mem can be the target of an atomic operation.
+func Aligned(mem []byte) bool { return Address(mem)%8 == 0 }
+
+// FetchAdd adds to the aligned word in mem, and returns its old value.
+func FetchAdd(mem []byte, delta uint64) uint64 {
+	hideFromRaceDetector()
+	defer showToRaceDetector()
+	return word(mem).Add(delta) - delta
+}
+
+// CompareSwap stores next in the aligned word in mem if that holds expected, and returns its old value.
+func CompareSwap(mem []byte, expected, next uint64) uint64 {
+	hideFromRaceDetector()
+	defer showToRaceDetector()
+	for w := word(mem); ; {
+		if old := w.Load(); old != expected || w.CompareAndSwap(old, next) {
+			return old
+		}
+	}
+}
+
+func word(mem []byte) *atomic.Uint64 { return (*atomic.Uint64)(unsafe.Pointer((*[8]byte)(mem))) }

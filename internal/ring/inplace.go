@@ -1,0 +1,62 @@
+package ring
+
+import "github.com/weft-rdma/weft/internal/spin"
+
+// This file is a second way to use a ring: messages of one record, which are
+// built and read where they lie. A writer keeps to one way or the other.
+
+// MaxRecord is the length of the longest message that [Writer.Reserve] takes.
+const MaxRecord = maxPiece
+
+// Reserve returns room for a message of size bytes, or false if the ring is full.
+// Either way, call [Writer.Commit] afterwards.
+func (w *Writer) Reserve(size int) ([]byte, bool) {
+	payload, next, ok := w.small(size)
+	if !ok {
+		return w.reserveAny(size)
+	}
+	w.reserved, w.reservedNext = size, next
+	return payload[:size], true
+}
+
+func (w *Writer) reserveAny(size int) ([]byte, bool) {
+	w.smallUntil = 0
+	if w.WorthRestarting(size) && w.Drained() {
+		w.Restart()
+	}
+	for {
+		payload, next := w.piece(size)
+		if next >= w.limit && !w.refresh(next) {
+			return nil, false
+		}
+		if len(payload) == size {
+			w.reserved, w.reservedNext = size, next
+			return payload, true
+		}
+		w.clearLookAlike(next)
+		spin.StoreRelease(w.advance(Skip, next))
+	}
+}
+
+// Publish hands the reserved message to the reader.
+func (w *Writer) Publish() {
+	next := w.reservedNext
+	w.clearLookAlike(next)
+	spin.StoreRelease(w.advance(w.reserved, next))
+	w.published++
+	if w.publishedEnd = next; w.smallUntil == 0 {
+		w.prepareSmall(next, w.reserved)
+	}
+}
+
+// Drained reports whether the reader has taken everything that was published or skipped.
+func (w *Writer) Drained() bool { return w.publishedEnd == w.pos && w.Consumed() == w.published }
+
+// Record returns the message that [Reader.Peek] announced, where it lies, or nil if
+// it is not one record. The writer can change it at any time. Consume it with [Reader.Take].
+func (r *Reader) Record(size int) []byte {
+	if payload, _ := r.piece(size); len(payload) == size {
+		return payload
+	}
+	return nil
+}
