@@ -64,5 +64,9 @@ func Seal(b []byte, start int) []byte {
 	for (len(b)-start)%4 != 0 {
 		b = append(b, 0)
 	}
+	return appendCRC(b, start)
+}
+
+func appendCRC(b []byte, start int) []byte {
 	return binary.LittleEndian.AppendUint32(b, crc32.Update(0, castagnoli, b[start:]))
 }

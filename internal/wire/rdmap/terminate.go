@@ -86,8 +86,8 @@ var causes = map[Cause]string{
 	BadCRC:             "a wrong CRC",
 	0x2003:             "an FPDU of the wrong length",
 	0x2004:             "an invalid MPA start frame",
-	0x2005:             "a local catastrophic error in MPA",
-	0x2006:             "too low an IRD",
+	0x2005:             "a local catastrophic error in MPA or, if it is Linux, an invalid RDMAP version",
+	0x2006:             "too low an IRD or, if it is Linux, an opcode that it lacks",
 	NoMatchingSignal:   "no ready signal in common",
 }
 

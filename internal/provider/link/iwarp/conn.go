@@ -31,6 +31,7 @@ type Conn struct {
 
 	tcp       *net.TCPConn
 	responder bool
+	linux     bool        // the responder echoed our reserved flags, as siw does
 	request   mpa.Start   // the peer's, for a responder
 	signal    mpa.Signals // by which the peer is to say that it is ready, if at all
 }

@@ -57,6 +57,7 @@ func (c *Conn) initiate(ctx context.Context, request mpa.Start, space provider.P
 	}
 	peer := c.Peer.Remote
 	c.Native = reply.Flags&mpa.WeftMask == mpa.WeftReply
+	c.linux = reply.Flags&mpa.WeftMask == request.Flags&mpa.WeftMask
 	switch {
 	case reply.Flags&mpa.WeftMask == mpa.WeftWrongSpace && len(reply.PrivateData) == 1:
 		return fmt.Errorf("%w: %v listens in port space %v, not %v",
@@ -75,7 +76,6 @@ func (c *Conn) initiate(ctx context.Context, request mpa.Start, space provider.P
 		_ = c.write(appendTerminate(nil, rdmap.NoMatchingSignal, &rdmap.Culprit{})) // a courtesy
 		return fmt.Errorf("%v does not take an empty Write as MPA's ready signal", peer)
 	}
-	// The key means nothing, but some adapters treat 0 specially.
-	signal := ddp.Header{Tagged: true, Last: true, ULP: uint8(rdmap.OpWrite.Control()), STag: 1}
+	signal := ddp.Header{Tagged: true, Last: true, ULP: uint8(rdmap.OpWrite.Control()), STag: emptyWriteKey}
 	return c.write(mpa.Seal(signal.Append(mpa.Open(nil)), 0))
 }

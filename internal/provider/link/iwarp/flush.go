@@ -81,11 +81,11 @@ func (l *Link) catchUp(asTask bool) bool {
 	return wrote || resume
 }
 
-// openGate lets a responder speak.
-func (l *Link) openGate() {
+// noteFirstFPDU lets a responder speak.
+func (l *Link) noteFirstFPDU() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.out.gated = false
+	l.out.peerSpoke, l.out.gated = true, false
 	l.settle()
 }
 

@@ -57,9 +57,12 @@ func (c *Conn) NewLink(engine *link.Engine, owner link.Owner, rfc7306 bool) (*Li
 			return nil, err
 		}
 		l.out.maxPayload = (mpa.ULPDULimit(mss) - ddp.UntaggedLen) &^ 3
-		l.out.gated, l.in.awaitsFirst, l.in.decoder.signal = c.responder, c.responder, c.signal
+		l.out.gated, l.in.decoder.signal = c.responder, c.signal
 	}
 	l.source = engine.NewSource((*receiver)(l), true)
+	if c.linux {
+		l.nudgeAfter(nudgePauses[:])
+	}
 	return l, nil
 }
 

@@ -359,11 +359,10 @@ func TestVanishedHostIsNoticed(t *testing.T) {
 	a, b := pausedPair(t)
 	a.out.watchdog.patience = 100 * time.Millisecond
 	a.Start()
-	dropAll := unix.SockFprog{Len: 1, Filter: &unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K}}
-	check(unix.SetsockoptSockFprog(b.tcp.FD(), unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &dropAll))
+	check(unix.SetsockoptInt(b.tcp.FD(), unix.IPPROTO_IP, unix.IP_MINTTL, 255)) // its kernel drops every segment
 	a.send(link.Packet{Op: link.Send}, pattern(10))
 	if end := a.awaitBreak(); end.Orderly || !strings.Contains(end.Cause, "stopped answering") {
 		t.Errorf("the link ended with %+v", end)
 	}
-	check(unix.SetsockoptInt(b.tcp.FD(), unix.SOL_SOCKET, unix.SO_DETACH_FILTER, 0))
+	check(unix.SetsockoptInt(b.tcp.FD(), unix.IPPROTO_IP, unix.IP_MINTTL, 0))
 }

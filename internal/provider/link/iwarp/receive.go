@@ -17,12 +17,12 @@ import (
 // Between drains it holds a buffer only for FPDUs that are incomplete, or that a
 // full round had no room for: 4 KiB for up to that many bytes, and 256 KiB for more.
 type input struct {
-	buf         buffer
-	decoder     decoder
-	awaitsFirst bool // the output is gated until an FPDU arrives
-	watched     bool
-	ended       bool
-	serve       func()
+	buf     buffer
+	decoder decoder
+	begun   bool // an FPDU has arrived
+	watched bool
+	ended   bool
+	serve   func()
 }
 
 func (in *input) holdsFPDU() bool { return in.buf.len() >= mpa.NextLen(in.buf.bytes()) }
@@ -70,9 +70,9 @@ func (l *Link) deliver(r *link.Round) (end *ending) {
 		l.heard.Store(true)
 	}
 	l.owner.Enter()
-	if in.awaitsFirst {
-		in.awaitsFirst = false
-		l.openGate()
+	if !in.begun {
+		in.begun = true
+		l.noteFirstFPDU()
 	}
 	b := in.buf.bytes()
 	for end == nil && len(b) >= mpa.NextLen(b) && !r.Full() {
@@ -124,6 +124,8 @@ func (l *Link) lost(err error) *ending {
 
 // finish tells the owner that the link has ended, and winds it up.
 func (l *Link) finish(end *ending) {
+	l.engine.Running.Add(1) // the owner may close the engine as soon as it is told
+	defer l.engine.Running.Done()
 	l.in.ended = true
 	(*receiver)(l).Unwatch()
 	if end.breach {

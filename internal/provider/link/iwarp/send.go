@@ -36,6 +36,7 @@ type output struct {
 	urgent     bool // the peer is waiting for something in this batch
 	burst      sock.Burst
 
+	peerSpoke bool // an FPDU has arrived
 	gated     bool // a responder may not speak before a standard initiator has
 	stalled   bool // the socket is full, and is being watched
 	refused   bool // the owner is owed a Resume
@@ -123,7 +124,8 @@ func (l *Link) End() {
 			l.heard.Store(false)
 			o.burst.Heard()
 		}
-		if o.urgent || o.burst.Inline() {
+		// Behind bytes that already wait, the burst goes on however long ago the last write was.
+		if o.urgent || o.buf.len() <= o.batchBytes && o.burst.Inline() {
 			l.write()
 		}
 	}
