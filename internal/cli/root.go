@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+
+	"github.com/weft-rdma/weft/internal/inventory"
 )
 
 // A group is a heading of the help and its commands.
@@ -24,7 +26,8 @@ type group struct {
 
 func newGroups() []group {
 	return []group{
-		{"RDMA connectivity", []*cobra.Command{newRping()}, true},
+		{"Devices", newDeviceTools(os.DirFS(inventory.SysfsDir)), true},
+		{"RDMA connectivity", append(newPingpongs(), newRping()), true},
 		{"RDMA performance", newPerftestTools(), true},
 		{"Reliable datagrams (RDS)", []*cobra.Command{newRDSInfo(), newRDSPing(), newRDSStress()}, true},
 		{"Files and nodes, on RDS", []*cobra.Command{newSend(), newRecv(), newNode()}, false},
