@@ -6,6 +6,7 @@
 package perf
 
 import (
+	"iter"
 	"math"
 	"math/bits"
 	"time"
@@ -85,9 +86,9 @@ func mean(sum time.Duration, count uint64) time.Duration {
 func (h *Histogram) Quantile(q float64) time.Duration {
 	rank := max(uint64(math.Ceil(q*float64(h.count))), 1)
 	var seen uint64
-	for i := range h.buckets {
-		if seen += h.buckets[i]; seen >= rank {
-			return min(max(bucketMiddle(i), h.min), h.max)
+	for d, count := range h.Buckets() {
+		if seen += count; seen >= rank {
+			return d
 		}
 	}
 	return h.max
@@ -100,4 +101,25 @@ func (h *Histogram) CountBelow(limit time.Duration) uint64 {
 		count += n
 	}
 	return count
+}
+
+// Buckets yields the middle and the count of each bucket that is not empty, shortest first.
+func (h *Histogram) Buckets() iter.Seq2[time.Duration, uint64] {
+	return func(yield func(time.Duration, uint64) bool) {
+		for i := range h.buckets {
+			if h.buckets[i] > 0 && !yield(min(max(bucketMiddle(i), h.min), h.max), h.buckets[i]) {
+				return
+			}
+		}
+	}
+}
+
+// StdDev returns the standard deviation, to the buckets' precision.
+func (h *Histogram) StdDev() time.Duration {
+	var squares float64
+	for d, count := range h.Buckets() {
+		off := float64(d - h.Mean())
+		squares += off * off * float64(count)
+	}
+	return time.Duration(math.Sqrt(squares / float64(max(h.count, 1))))
 }

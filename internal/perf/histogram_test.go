@@ -61,3 +61,16 @@ func TestCPUMeterReportsTheChange(t *testing.T) {
 		}
 	}
 }
+
+func TestStdDev(t *testing.T) {
+	var h Histogram
+	if got := h.StdDev(); got != 0 {
+		t.Errorf("of nothing: %v", got)
+	}
+	for _, d := range []time.Duration{20, 40, 40, 40, 50, 50, 70, 90} {
+		h.Record(d)
+	}
+	if got := h.StdDev(); got != 20 {
+		t.Errorf("got %v, want 20ns", got)
+	}
+}
