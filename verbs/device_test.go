@@ -1,0 +1,111 @@
+package verbs_test
+
+import (
+	"net/netip"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+
+	"go.uber.org/goleak"
+
+	"github.com/weft-rdma/weft/internal/conformance/rig"
+	"github.com/weft-rdma/weft/verbs"
+)
+
+func TestOpenNamesWhatIsWrong(tt *testing.T) {
+	t := rig.New(tt, rig.Target{})
+	t.WantError(rig.ErrOf(verbs.Open("mlx9_9")), syscall.ENODEV, "mlx9_9", verbs.DefaultDevice)
+	t.WantText(rig.ErrOf(verbs.Config{Addr: "no such interface"}.Open("")), "no such interface")
+	t.WantText(rig.ErrOf(verbs.Config{MPARevision: 3}.Open("")), "revision")
+}
+
+func TestAddrChoosesTheGID(tt *testing.T) {
+	for addr, want := range map[string]string{"127.3.2.1": "127.3.2.1", "::1": "::1", "127.0.0.0/8": "127.0.0.1", "lo": "127.0.0.1"} {
+		for _, target := range eachLink {
+			target.Name, target.Config.Addr = target.Name+" at "+addr, addr
+			rig.OnEach(tt, []rig.Target{target}, func(t *rig.T) {
+				for _, kind := range []verbs.QPType{verbs.RC, verbs.UD} {
+					a, b := t.Pair(verbs.QPConfig{Type: kind})
+					t.Want(a.QP.Endpoint().GID.Addr() == netip.MustParseAddr(want), "the endpoint is %v", a.QP.Endpoint())
+					a.Reaches(b)
+					b.Reaches(a)
+					t.Want(kind == verbs.UD || a.QP.Link() == target.Link, "the link is %q", a.QP.Link())
+				}
+			})
+		}
+	}
+}
+
+func TestTheEnvironmentSetsTheDefaults(tt *testing.T) {
+	for variable, link := range map[string]string{"WEFT_SHM": "iwarp", "WEFT_DIRECT": "shm"} {
+		tt.Run(variable, func(tt *testing.T) {
+			tt.Setenv(variable, "off")
+			t := rig.New(tt, rig.SharedMemory)
+			a, b := t.RC()
+			a.Reaches(b)
+			a.Do(b.Buffer(mib).Request(verbs.OpWrite, 0, a.Buffer(mib).All()))
+			counters := a.Device.Counters()
+			t.Want(a.QP.Link() == link && counters.CrossProcessCopies == 0, "the link is %q, with counters %+v", a.QP.Link(), counters)
+		})
+	}
+}
+
+// resources counts this process's descriptors, and its mappings of shared memory.
+func resources(t *rig.T) (descriptors, mappings int) {
+	maps, err := os.ReadFile("/proc/self/maps")
+	t.Must(err)
+	for line := range strings.Lines(string(maps)) {
+		if strings.HasSuffix(strings.Fields(line)[1], "s") {
+			mappings++
+		}
+	}
+	return t.Descriptors(), mappings
+}
+
+// staysFlat checks that a second run of work leaves no more resources than the first did.
+func staysFlat(t *rig.T, work func()) {
+	t.Helper()
+	work()
+	descriptors, mappings := resources(t)
+	work()
+	t.Eventually("descriptors and mappings are as before", func() bool {
+		open, mapped := resources(t)
+		return open <= descriptors && mapped <= mappings
+	})
+}
+
+func TestClosedDevicesLeaveNothingBehind(t *testing.T) {
+	rig.OnEach(t, allTargets, func(t *rig.T) {
+		others := goleak.IgnoreCurrent()
+		staysFlat(t, func() {
+			t.Run("use", func(t *rig.T) {
+				for range 10 {
+					a, b := t.RC()
+					a.Reaches(b)
+					a.Do(b.Buffer(mib).Request(verbs.OpWrite, 0, a.Buffer(mib).All()))
+					b.Post(verbs.SendWR{}) // left waiting for a receive
+				}
+			})
+		})
+		t.Must(goleak.Find(others))
+	})
+}
+
+func TestALongLivedDeviceForgetsItsPeers(t *testing.T) {
+	rig.OnEach(t, allTargets, func(t *rig.T) {
+		server := t.Host()
+		cq, local := server.CQ(8), server.Buffer(kib)
+		staysFlat(t, func() {
+			for range 20 {
+				a := server.End(verbs.QPConfig{SendCQ: cq, RecvCQ: cq})
+				t.Run("visit", func(t *rig.T) {
+					b := t.Host().End(verbs.QPConfig{})
+					t.Connect(a, b)
+					a.Do(b.Buffer(kib).Request(verbs.OpWrite, 0, local.All()))
+				})
+				t.Must(a.QP.Close())
+			}
+		})
+	})
+}
