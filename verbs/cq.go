@@ -17,7 +17,7 @@ type CQ struct {
 func (d *Device) NewCQ(size int) (*CQ, error) {
 	cq := new(CQ)
 	var err error
-	if cq.impl, err = d.impl().NewCQ(size, cq); err != nil {
+	if cq.impl, err = d.impl.NewCQ(size, cq); err != nil {
 		return nil, err
 	}
 	return cq, nil

@@ -53,9 +53,8 @@ type handle[T any] = provider.Handle[T]
 // A Device is an opened device. Each has objects, limits and events of its own.
 type Device struct {
 	handle[provider.Device]
+	impl provider.Device
 }
-
-func (d *Device) impl() provider.Device { return provider.Unwrap(d.handle) }
 
 // Open opens the named device with the default settings. An empty name means [DefaultDevice].
 func Open(name string) (*Device, error) { return Config{}.Open(name) }
@@ -69,17 +68,17 @@ func (cfg Config) Open(name string) (*Device, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Device{provider.Wrap(device)}, nil
+	return &Device{provider.Wrap(device), device}, nil
 }
 
 // Attr describes the device and its limits.
-func (d *Device) Attr() DeviceAttr { return d.impl().Attr() }
+func (d *Device) Attr() DeviceAttr { return d.impl.Attr() }
 
 // Port describes a port, with its tables of GIDs and P_Keys. The first is port 1.
-func (d *Device) Port(port int) (PortAttr, error) { return d.impl().Port(port) }
+func (d *Device) Port(port int) (PortAttr, error) { return d.impl.Port(port) }
 
 // Counters returns the totals so far.
-func (d *Device) Counters() Counters { return d.impl().Counters() }
+func (d *Device) Counters() Counters { return d.impl.Counters() }
 
 // An Event is something that happened to an object, outside any request.
 // One of QP, CQ and SRQ is set.
@@ -94,7 +93,7 @@ type Event struct {
 // NextEvent waits for an asynchronous event. One that is already there is returned
 // even if ctx has ended. Closing an object discards its events.
 func (d *Device) NextEvent(ctx context.Context) (Event, error) {
-	raw, err := d.impl().NextEvent(ctx)
+	raw, err := d.impl.NextEvent(ctx)
 	event := Event{Kind: raw.Kind, Err: raw.Err}
 	event.QP, _ = raw.Owner.(*QP)
 	event.CQ, _ = raw.Owner.(*CQ)
@@ -103,4 +102,4 @@ func (d *Device) NextEvent(ctx context.Context) (Event, error) {
 }
 
 // Close closes the device, and ends NextEvent. It fails with [ErrBusy] while a PD or a CQ is open.
-func (d *Device) Close() error { return d.impl().Close() }
+func (d *Device) Close() error { return d.impl.Close() }

@@ -23,7 +23,7 @@ type PD struct {
 
 // NewPD makes a protection domain.
 func (d *Device) NewPD() (*PD, error) {
-	impl, err := d.impl().NewPD()
+	impl, err := d.impl.NewPD()
 	if err != nil {
 		return nil, err
 	}

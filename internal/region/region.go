@@ -4,14 +4,8 @@
 package region
 
 import (
-	"fmt"
-	"os"
-	"sync"
 	"sync/atomic"
-	"syscall"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/weft-rdma/weft/internal/provider"
 )
@@ -98,26 +92,4 @@ func (r *Region) Use(group uint8) bool {
 func (r *Region) Revoke() (groups uint64) {
 	r.revoked.Store(true)
 	return r.users.Load()
-}
-
-// CheckWritable fails if either end of buf is not writable, which would crash the
-// process at a peer's first Write. Linux before 5.14 cannot be asked.
-func CheckWritable(buf []byte) error {
-	if len(buf) == 0 || !canProbe() {
-		return nil
-	}
-	for _, b := range []*byte{&buf[0], &buf[len(buf)-1]} {
-		if errno := probe(b); errno == unix.EINVAL || errno == unix.EFAULT || errno == unix.ENOMEM {
-			return fmt.Errorf("the memory at %p is not writable: %w", b, unix.EFAULT)
-		}
-	}
-	return nil
-}
-
-var canProbe = sync.OnceValue(func() bool { return probe(new(byte)) == 0 })
-
-func probe(b *byte) syscall.Errno {
-	page := uintptr(os.Getpagesize())
-	_, _, errno := unix.Syscall(unix.SYS_MADVISE, uintptr(unsafe.Pointer(b))&^(page-1), page, unix.MADV_POPULATE_WRITE)
-	return errno
 }

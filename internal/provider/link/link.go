@@ -84,7 +84,7 @@ type Break struct {
 	// unless the peer said why it hung up.
 	Status provider.Status
 
-	Orderly bool   // the peer closed the connection between two messages
+	Orderly bool   // the peer closed the connection, between two messages
 	Cause   string // a clause, such as "the connection was reset; the peer probably exited or was killed"
 }
 

@@ -23,7 +23,7 @@ const (
 	AckRequest // no fields
 	Nak        // Seq, Fault, RNRTimer
 	Ready      // no fields: a receive was posted after a Nak for NoReceive
-	Disconnect // Fault, which is 0 if the program asked for it
+	Disconnect // Fault, which is 0 if the program asked for it; on a shared link, the sender's first Seq
 
 	Datagram // RKey is the Q_Key and Tag the source LID; with HasImm, Imm. The payload starts with a GRH.
 )

@@ -124,8 +124,8 @@ func (r *request) Accept(ctx context.Context, target provider.QP, offer provider
 		err = h.answer(bounded)
 	}
 	var local *localError
-	if err != nil && ctx.Err() == nil && !errors.As(err, &local) {
-		err = fmt.Errorf("%w: %v", provider.ErrAbandoned, err) //nolint:errorlint // our own time limit must not pass for the caller's
+	if err != nil && ctx.Err() == nil && !errors.As(err, &local) && !errors.Is(err, provider.ErrAbandoned) {
+		err = fmt.Errorf("%w: %w", provider.ErrAbandoned, err)
 	}
 	return h.finish(err)
 }

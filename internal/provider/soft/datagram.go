@@ -101,8 +101,8 @@ func (q *qp) takeDatagram(r *link.Round, p *link.Packet, payload []byte) {
 	if len(payload) > int(w.length) {
 		// Anyone can send one, so it must not take the queue pair down.
 		q.failReceive(&completionError{provider.StatusLocalLength, fmt.Errorf(
-			"%v: QP %#06x sent %d bytes, and receive %d holds %d, of which the first 40 are for the GRH",
-			q, p.Src, len(payload)-provider.GRHLen, w.id, w.length)})
+			"%v: receive %d is too short: it holds %d bytes, the first 40 are for the GRH, and QP %#06x sent %d",
+			q, w.id, w.length, p.Src, len(payload)-provider.GRHLen)})
 		return
 	}
 	if err := q.scatter(list, 0, payload, q.recvDomain); err != nil {

@@ -36,13 +36,13 @@ func (e *completionError) Unwrap() []error { return []error{e.status, e.cause} }
 // request is half done. The first cause counts.
 func (q *qp) condemn(f failure) {
 	if q.doom == nil && q.attr.State != provider.StateError {
-		q.doom = &f
+		q.doom = new(f)
 	}
 }
 
 // fail moves the queue pair to the error state, at once.
 func (q *qp) fail(f failure) {
-	q.doom = nil
+	q.doom, q.fault, q.reads = nil, nil, 0
 	if q.attr.State == provider.StateError {
 		return
 	}
@@ -57,7 +57,7 @@ func (q *qp) fail(f failure) {
 		lastWords = append(lastWords, f.nak)
 	}
 	if q.conn != nil {
-		goodbye := link.Packet{Op: link.Disconnect, Fault: link.ResponderFault}
+		goodbye := link.Packet{Op: link.Disconnect, Seq: q.attr.SendPSN, Fault: link.ResponderFault}
 		if f.asked {
 			goodbye.Fault = 0
 		}
@@ -137,13 +137,20 @@ func (q *qp) Broken(from link.Link, cause *link.Break) {
 // lose gives up the link. Like an adapter's, a queue pair that was connected by
 // hand says nothing of that until it has a request outstanding.
 func (q *qp) lose(cause *link.Break) {
+	if cause.Orderly && q.traits.Native {
+		cause = &link.Break{Status: cause.Status, Cause: cause.Cause + "; it has exited or was killed, or its queue pair is gone"}
+	}
 	if q.conn == nil {
 		q.detach()
-		q.lost = cause
+		q.lost, q.sq.offset = cause, 0
+		q.dropReplies()
+		if q.complete(nil); q.typ == provider.RC && q.sq.head != q.sq.tail {
+			q.failRequest(q.sq.head, cause.Status, errors.New(cause.Cause))
+		}
 		q.pump(nil)
 		return
 	}
-	if cause.Orderly && !q.traits.Native {
+	if cause.Orderly {
 		q.disconnected(0)
 		return
 	}

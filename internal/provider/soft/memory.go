@@ -76,9 +76,9 @@ func (p *pd) Register(buf []byte, addr uint64, access provider.Access) (provider
 }
 
 func (m *memoryRegion) enter(p *pd) error {
-	if m.Access&provider.LocalWrite != 0 && !m.place.Allocated() {
-		if err := region.CheckWritable(m.Mem); err != nil {
-			return fmt.Errorf("verbs: register with LocalWrite: %w", err)
+	if !m.place.Allocated() {
+		if err := region.CheckMapped(m.Mem, m.Access&provider.LocalWrite != 0); err != nil {
+			return fmt.Errorf("verbs: register: %w", err)
 		}
 	}
 	return p.addKey(&m.object, kindMR, &m.Region)

@@ -80,6 +80,12 @@ func (o *object) beginClose() error {
 	return nil
 }
 
+func (o *object) isClosed() bool {
+	o.device.mu.Lock()
+	defer o.device.mu.Unlock()
+	return o.closed
+}
+
 // finishClose lets the object's parents be closed.
 func (o *object) finishClose() {
 	o.device.mu.Lock()

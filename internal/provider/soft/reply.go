@@ -1,8 +1,6 @@
 package soft
 
 import (
-	"errors"
-
 	"github.com/weft-rdma/weft/internal/fifo"
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
@@ -50,7 +48,22 @@ func (q *qp) takeQuery(p *link.Packet) link.Fault {
 
 func (q *qp) hasReplies() bool { return q.replies.Len() > 0 || q.nak != 0 || q.readyOwed }
 
+// condemnAfterReplies lets the requests that came before a bad one succeed.
+func (q *qp) condemnAfterReplies(f failure) {
+	if q.refusal = new(f); q.replies.Len() == 0 {
+		q.enforceRefusal()
+	}
+}
+
+func (q *qp) enforceRefusal() {
+	if q.refusal != nil {
+		q.condemn(*q.refusal)
+		q.refusal = nil
+	}
+}
+
 func (q *qp) dropReplies() {
+	q.enforceRefusal()
 	q.replies, q.replyOffset, q.nak = fifo.Queue[reply]{}, 0, 0
 	q.readyOwed, q.starved, q.ackOwed, q.ackDue = false, false, false, false
 }
@@ -58,6 +71,8 @@ func (q *qp) dropReplies() {
 // sendReply sends one packet, and reports whether to go on.
 func (q *qp) sendReply() bool {
 	switch {
+	case q.doom != nil:
+		return false
 	case q.link == nil:
 		q.dropReplies()
 		return false
@@ -104,7 +119,7 @@ func (q *qp) sendResponse(owed *reply) bool {
 		// The key is checked for each piece, since it may have been revoked meanwhile.
 		mem, window, fault := q.remote(owed.rkey, provider.RemoteRead, owed.addr+uint64(offset), uint32(len(room)))
 		if fault != 0 {
-			q.refuse(owed.seq, fault, errors.New("the peer's Read was cut short: "+fault.String()))
+			q.condemn(refusal(owed.seq, fault, "the peer's Read was cut short"))
 			return false
 		}
 		q.copyOut(room, mem)
@@ -113,7 +128,9 @@ func (q *qp) sendResponse(owed *reply) bool {
 	q.link.Commit()
 	if q.replyOffset += uint32(len(room)); len(room) == int(size) {
 		q.replyOffset = 0
-		q.replies.Pop()
+		if q.replies.Pop(); q.replies.Len() == 0 {
+			q.enforceRefusal()
+		}
 	}
 	return true
 }

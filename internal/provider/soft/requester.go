@@ -267,7 +267,7 @@ func (q *qp) settle() {
 	switch {
 	case q.doom != nil:
 		q.fail(*q.doom)
-	case q.fault != nil && (q.sq.head == q.sq.next || q.link == nil):
+	case q.fault != nil && q.sq.head == q.sq.next:
 		status, cause := q.faultStatus, q.fault
 		q.fault = nil
 		q.failRequest(q.sq.head, status, cause)

@@ -1,7 +1,6 @@
 package soft
 
 import (
-	"errors"
 	"fmt"
 
 	"github.com/weft-rdma/weft/internal/fifo"
@@ -29,6 +28,7 @@ type responder struct {
 	// These go out in this order.
 	replies     fifo.Queue[reply]
 	replyOffset uint32
+	refusal     *failure // fatal
 	nak         link.Fault
 	nakSeq      uint32
 	readyOwed   bool
@@ -146,7 +146,8 @@ func (q *qp) takeOther(r *link.Round, p *link.Packet, payload []byte) {
 	case link.Ready:
 		q.takeReady()
 	case link.Disconnect:
-		if q.conn != nil {
+		// A channel outlives connections, so this may be meant for an earlier one.
+		if q.conn != nil && (q.channel == nil || p.Seq == q.attr.RecvPSN) {
 			q.complete(r)
 			q.disconnected(p.Fault)
 		}
@@ -155,7 +156,7 @@ func (q *qp) takeOther(r *link.Round, p *link.Packet, payload []byte) {
 
 func (q *qp) takeRequest(r *link.Round, p *link.Packet, payload []byte) {
 	if p.Flags&link.First != 0 {
-		if !q.begin(p) {
+		if q.refusal != nil || !q.begin(p) {
 			return
 		}
 	} else if q.discarding {
@@ -213,7 +214,7 @@ func (q *qp) takeSend(r *link.Round, p *link.Packet, payload []byte) link.Fault 
 	}
 	w, list := q.rq.at(q.rq.head)
 	if int(q.placed)+len(payload) > int(w.length) {
-		cause := fmt.Errorf("a message of at least %d bytes came for receive %d, which holds %d", int(q.placed)+len(payload), w.id, w.length)
+		cause := fmt.Errorf("receive %d is too short: it holds %d bytes, and the message has at least %d", w.id, w.length, int(q.placed)+len(payload))
 		return q.spoilReceive(p, link.TooLong, provider.StatusLocalLength, cause)
 	}
 	if err := q.scatter(list, q.placed, payload, q.recvDomain); err != nil {
@@ -246,7 +247,7 @@ func (q *qp) spoilReceive(p *link.Packet, fault link.Fault, status provider.Stat
 	if q.typ == provider.RC {
 		f.nak = link.Packet{Op: link.Nak, Fault: fault, Seq: p.Seq}
 	}
-	q.condemn(f)
+	q.condemnAfterReplies(f)
 	return fault
 }
 
@@ -300,24 +301,24 @@ func (q *qp) takeWrite(r *link.Round, p *link.Packet, payload []byte) link.Fault
 func (q *qp) decline(p *link.Packet, fault link.Fault) {
 	q.discarding, q.rejectedOne, q.inProgress = true, true, 0
 	switch {
-	case q.doom != nil:
+	case q.doom != nil || q.refusal != nil:
 	case q.typ == provider.UC:
 		q.counters.Dropped++
 	case fault == link.NoReceive && q.acked:
 		q.nak, q.nakSeq, q.starved, q.readyOwed = fault, p.Seq, true, false
 		q.counters.RNRNaksSent++
 	default:
-		q.refuse(p.Seq, fault, errors.New(describeRequest(p)+" was refused: "+fault.String()))
+		q.condemnAfterReplies(refusal(p.Seq, fault, describeRequest(p)+" was refused"))
 	}
 }
 
-// refuse fails the queue pair for what the peer has asked of it.
-func (q *qp) refuse(seq uint32, fault link.Fault, cause error) {
+// refusal is the failure of a queue pair over what the peer has asked of it.
+func refusal(seq uint32, fault link.Fault, what string) failure {
 	event := provider.EventQPRequestError
 	if fault.Status() == provider.StatusRemoteAccess {
 		event = provider.EventQPAccessError
 	}
-	q.condemn(failure{cause: cause, event: event, nak: link.Packet{Op: link.Nak, Fault: fault, Seq: seq}})
+	return failure{cause: fmt.Errorf("%s: %v", what, fault), event: event, nak: link.Packet{Op: link.Nak, Fault: fault, Seq: seq}}
 }
 
 func describeRequest(p *link.Packet) string {

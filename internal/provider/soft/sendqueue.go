@@ -242,6 +242,10 @@ func (q *qp) PostBind(mw provider.MW, mr provider.MR, bind provider.Bind) (uint3
 		return 0, q.wrongState("a bind", provider.StateRTS)
 	case !windowOK || !regionOK || w.device != q.device || m.device != q.device:
 		return 0, invalid("the window, the region and the queue pair are not of one opened device")
+	case w.isClosed():
+		return 0, errClosed("window")
+	case m.isClosed():
+		return 0, errClosed("region")
 	case q.typ == provider.UD:
 		return 0, invalid("a UD queue pair cannot bind a window")
 	case bind.Access&^provider.RemoteAccess != 0:

@@ -182,7 +182,7 @@ func (q *qp) attachChannel(destQPN uint32) {
 // reset forgets the peer and every request, with no completions.
 func (q *qp) reset(why string) {
 	if q.conn != nil {
-		q.detach(link.Packet{Op: link.Disconnect})
+		q.detach(link.Packet{Op: link.Disconnect, Seq: q.attr.SendPSN})
 		q.conn.end(provider.Errorf(provider.ErrDisconnected, "%s", why))
 	}
 	q.detach()

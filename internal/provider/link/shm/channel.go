@@ -88,7 +88,9 @@ func (c *Channel) install(mem []byte, ours, theirs int) (ourLanes, theirLanes *r
 
 // start follows install. It needs the hub's lock.
 func (c *Channel) start() {
+	c.tx.Lock() // so that whoever found it down has said so by the first drain
 	c.phase.Store(uint32(up))
+	c.tx.Unlock()
 	if err := c.hub.engine.Readable.Watch(c.bell.FD(), c.onBell); err != nil {
 		go c.end("epoll refused its socket: " + err.Error())
 	}
