@@ -27,7 +27,11 @@ func DeviceConfig(c net.Conn) (verbs.Config, error) {
 	case local:
 		return verbs.Config{}, nil
 	}
-	return verbs.Config{Addr: Host(c.LocalAddr()).String()}, nil
+	own := Host(c.LocalAddr())
+	if own.Is6() && own.IsLinkLocalUnicast() {
+		return verbs.Config{}, fmt.Errorf("the connection with %v is link-local; use another address of the server, or set WEFT_ADDR at both ends", peer)
+	}
+	return verbs.Config{Addr: own.String()}, nil
 }
 
 // Host returns the IP address of one end of a TCP connection.

@@ -3,6 +3,7 @@ package control
 import (
 	"net"
 	"net/netip"
+	"strings"
 	"testing"
 )
 
@@ -31,5 +32,13 @@ func TestDeviceConfig(t *testing.T) {
 		if got, err := DeviceConfig(ends{local: c.local, remote: c.remote}); got.Addr != c.want || err != nil {
 			t.Errorf("%s: Addr is %q, %v; want %q", c.why, got.Addr, err, c.want)
 		}
+	}
+}
+
+func TestALinkLocalConnectionGivesNoAddress(t *testing.T) {
+	t.Setenv("WEFT_ADDR", "")
+	_, err := DeviceConfig(ends{local: "[fe80::f1%eth0]:1", remote: "[fe80::f2%eth0]:2"})
+	if err == nil || !strings.Contains(err.Error(), "fe80::f2%eth0 is link-local") {
+		t.Errorf("got %v", err)
 	}
 }
