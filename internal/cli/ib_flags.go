@@ -3,6 +3,7 @@ package cli
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -94,7 +95,7 @@ func addPerftestAgreedFlags(flags *pflag.FlagSet, o *rdma.Options) {
 	flags.Lookup("duration").DefValue = "0" // which the help leaves out
 	flags.BoolVar(&o.Verify, "verify", o.Verify, "check the data of every operation, at some cost in speed")
 	flags.BoolVarP(&o.Bidirectional, "bidirectional", "b", o.Bidirectional, "both ends post, and the result is their sum")
-	flags.IntVarP(&o.QPs, "qp", "q", o.QPs, "`number` of queue pairs")
+	flags.IntVarP(&o.QueuePairs, "qp", "q", o.QueuePairs, "`number` of queue pairs")
 	flags.IntVarP(&o.TxDepth, "tx-depth", "t", o.TxDepth, "`requests` that a send queue holds")
 	flags.IntVarP(&o.RxDepth, "rx-depth", "r", o.RxDepth, "`receives` that a receive queue holds")
 	flags.BoolVar(&o.UseSRQ, "use-srq", o.UseSRQ, "use one shared receive queue")
@@ -195,7 +196,7 @@ func (f *perftestFlags) check(flags *pflag.FlagSet) (err error) {
 			return fmt.Errorf("%s is 0; it must be at least 1", flagName(flag))
 		}
 	}
-	if f.source != "" {
+	if f.config.Addr, err = netip.ParseAddr(f.source); err != nil && f.source != "" {
 		if f.config.Addr, err = resolveHost(f.source); err != nil {
 			return err
 		}

@@ -99,7 +99,7 @@ func perftestTitle(o *rdma.Options) string {
 
 func (p *perftestPrinter) start(s *rdma.Session) {
 	o := &s.Options
-	p.report = perftestReport{Tool: o.Tool.String(), Device: s.Device, Options: *o, Results: []perftestRow{}}
+	p.report = perftestReport{Tool: o.String(), Device: s.Device, Options: *o, Results: []perftestRow{}}
 	setting := func(shown bool, name string, value any) {
 		if shown {
 			p.text(" %-16s: %v", name, value)
@@ -107,7 +107,7 @@ func (p *perftestPrinter) start(s *rdma.Session) {
 	}
 	p.text("%s\n%20s%s", perftestRule, "", perftestTitle(o))
 	p.text(" Dual-port       : OFF\t\tDevice         : %s", s.Device)
-	p.text(" Number of qps   : %d\t\tTransport type : IB", o.QPs)
+	p.text(" Number of qps   : %d\t\tTransport type : IB", o.QueuePairs)
 	p.text(" Connection type : %s\t\tUsing SRQ      : %s", o.Connection, onOff(o.UseSRQ))
 	setting(true, "TX depth", o.TxDepth)
 	setting(o.PostList > 1, "Post List", min(o.PostList, o.TxDepth))

@@ -110,24 +110,43 @@ func (p panel) chart(rows []perftestRow) (*plot.Plot, error) {
 		}
 	}
 	chart.Legend.Top, chart.Legend.Left, chart.Legend.XOffs = true, true, 3*vg.Millimeter
+	chart.Legend.YOffs, chart.Legend.Padding = -9*vg.Millimeter, vg.Millimeter
 	chart.X.Scale, chart.X.Tick.Marker = plot.LogScale{}, sizeTicks(rows)
 	chart.X.Min, chart.X.Max = chart.X.Min/math.Sqrt2, chart.X.Max*math.Sqrt2
 	chart.Y.Label.Text = p.label
 	if p.logarithmic {
 		chart.Y.Scale, chart.Y.Tick.Marker = plot.LogScale{}, plot.TickerFunc(decadeTicks)
-		chart.Y.Min, chart.Y.Max = math.Pow(10, math.Floor(math.Log10(chart.Y.Min))), math.Pow(10, math.Floor(math.Log10(chart.Y.Max))+1)
+		chart.Y.Min, chart.Y.Max = chart.Y.Min/2, max(2*chart.Y.Max, 10*chart.Y.Min) // at least one decade has a label
 	} else {
 		chart.Y.Min, chart.Y.Max = 0, 1.05*chart.Y.Max
 	}
+	chart.Y.Tick.Marker = spaced(chart.Y.Tick.Marker)
 	return chart, nil
 }
 
 func sizeTicks(rows []perftestRow) (ticks plot.ConstantTicks) {
-	for _, row := range rows {
-		size := float64(row.Size)
-		ticks = append(ticks, plot.Tick{Value: size, Label: units.CustomSize("%.4g%s", size, 1024, []string{"", "K", "M", "G"})})
+	const roomForLabels = 12
+	for i, row := range rows {
+		tick := plot.Tick{Value: float64(row.Size)}
+		if len(rows) <= roomForLabels || i%2 == 1 {
+			tick.Label = units.CustomSize("%.4g%s", tick.Value, 1024, []string{"", "K", "M", "G"})
+		}
+		ticks = append(ticks, tick)
 	}
 	return ticks
+}
+
+// spaced leaves room after each label, for a viewer that lacks the font and takes a wider one.
+func spaced(ticker plot.Ticker) plot.TickerFunc {
+	return func(low, high float64) []plot.Tick {
+		ticks := ticker.Ticks(low, high)
+		for i := range ticks {
+			if !ticks[i].IsMinor() {
+				ticks[i].Label += "\u00a0\u00a0\u00a0"
+			}
+		}
+		return ticks
+	}
 }
 
 // decadeTicks writes 1000 where plot.LogTicks has 1e+03.

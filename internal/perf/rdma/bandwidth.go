@@ -115,6 +115,8 @@ func (s *Session) settle(ctx context.Context, theirs tally) error {
 	due, patience := theirs.Sent+theirs.WarmUp, s.lossPatience()
 	if s.Options.reliable() {
 		patience = s.config.Timeout
+	} else if s.received == 0 {
+		patience *= 5 // a slow start is likelier than the loss of everything, which fails the run
 	}
 	for s.received < due {
 		quiet, cancel := context.WithTimeout(ctx, patience)

@@ -35,8 +35,8 @@ func (s *Session) receiveAddress() (address, error) {
 	if err := s.control.receive(kindAddress, &peer); err != nil {
 		return peer, err
 	}
-	if len(peer.Endpoints) != s.Options.QPs {
-		return peer, fmt.Errorf("%s has %d queue pairs in place of %d", s.control.peer, len(peer.Endpoints), s.Options.QPs)
+	if len(peer.Endpoints) != s.Options.QueuePairs {
+		return peer, fmt.Errorf("%s has %d queue pairs in place of %d", s.control.peer, len(peer.Endpoints), s.Options.QueuePairs)
 	}
 	s.Remote, s.peerMemory, s.peerKey = peer.Endpoints, peer.Memory, peer.RKey
 	return peer, nil

@@ -22,7 +22,7 @@ const (
 	// that tool answers it, and is recognised as a stranger at once.
 	greeting = "weft perftest 1\n"
 
-	maxLine        = 2 << 20 // room for the endpoints of maxQPs queue pairs
+	maxLine        = 2 << 20 // room for the endpoints of maxQueuePairs queue pairs
 	maxFailureText = 1000
 	heartbeat      = 500 * time.Millisecond
 

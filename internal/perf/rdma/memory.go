@@ -43,9 +43,9 @@ func layOut(o *Options) memory {
 	}
 	m.slotSize = roundUp(m.header+o.largest(), cacheLine)
 	if o.Verify {
-		m.slots = max(min(o.receiveDepth(), verifyBytes/(o.QPs*m.slotSize)), 1)
+		m.slots = max(min(o.receiveDepth(), verifyBytes/(o.QueuePairs*m.slotSize)), 1)
 	}
-	m.areaSize = roundUp(o.QPs*m.slots*m.slotSize, page)
+	m.areaSize = roundUp(o.QueuePairs*m.slots*m.slotSize, page)
 	return m
 }
 
@@ -75,7 +75,7 @@ func (s *Session) makeMemory() (err error) {
 		m.bytes[i] = 0xFF
 	}
 	if o.Verb == Atomic {
-		for lane := range o.QPs {
+		for lane := range o.QueuePairs {
 			binary.NativeEndian.PutUint64(m.slot(source, lane, 0), counterStart)
 		}
 	}

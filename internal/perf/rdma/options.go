@@ -65,13 +65,13 @@ const (
 	HeapMemory  = "heap"
 )
 
-// AutoInline, as [Options.Inline], picks a limit that suits the device.
+// AutoInline is the [Options.Inline] that picks a limit that suits the device.
 const AutoInline = -1
 
 // The limits on options. The device has its own as well.
 const (
 	maxBytes      = 1 << 30 // of one message for each queue pair
-	maxQPs        = 1 << 14
+	maxQueuePairs = 1 << 14
 	maxDepth      = 1 << 14
 	maxRequests   = 1 << 20 // in all the queues together
 	maxIterations = 1 << 40
@@ -95,7 +95,7 @@ type Options struct {
 	AllSizes      bool          `json:"all_sizes"`   // overrides Size
 	Iterations    uint64        `json:"iterations"`  // on each queue pair, for each size
 	Duration      time.Duration `json:"duration_ns"` // overrides Iterations
-	QPs           int           `json:"qps"`
+	QueuePairs    int           `json:"qps"`
 	Bidirectional bool          `json:"bidirectional"`
 	TxDepth       int           `json:"tx_depth"`
 	RxDepth       int           `json:"rx_depth"`
@@ -116,7 +116,7 @@ type Options struct {
 // Defaults returns the options of a tool that is given no flag.
 func (t Tool) Defaults() Options {
 	o := Options{
-		Tool: t, Connection: "RC", Iterations: 1000, QPs: 1, TxDepth: 128, RxDepth: 512, PostList: 1,
+		Tool: t, Connection: "RC", Iterations: 1000, QueuePairs: 1, TxDepth: 128, RxDepth: 512, PostList: 1,
 		Inline: AutoInline, QPTimeout: 18, AtomicType: FetchAdd, Memory: AllocMemory,
 	}
 	if t == (Tool{Verb: Write}) {
@@ -138,7 +138,7 @@ func (o *Options) Check() error {
 		within("-s", o.Size, 0, maxBytes),
 		within("-n", o.Iterations, 1, maxIterations),
 		within("-D", o.Duration, 0, maxDuration),
-		within("-q", o.QPs, 1, maxQPs),
+		within("-q", o.QueuePairs, 1, maxQueuePairs),
 		within("-t", o.TxDepth, 1, maxDepth),
 		within("-r", o.RxDepth, 1, maxDepth),
 		within("-l", o.PostList, 1, maxDepth),
@@ -146,7 +146,7 @@ func (o *Options) Check() error {
 		within("-o", cmp.Or(o.Reads, 1), 1, maxDepth),
 		within("-I", o.Inline, AutoInline, maxBytes),
 		within("-u", o.QPTimeout, 0, maxQPTimeout),
-		within("-q times the largest size", int64(o.QPs)*int64(o.largest()), 0, maxBytes),
+		within("-q times the largest size", int64(o.QueuePairs)*int64(o.largest()), 0, maxBytes),
 		within("-q times the depth of the queues (-t and -r)", o.requests(), 1, maxRequests),
 		o.checkCombination(),
 	)
@@ -154,7 +154,7 @@ func (o *Options) Check() error {
 
 func (o *Options) checkCombination() error {
 	switch mtu := cmp.Or(o.MTU, largestMTU); {
-	case o.Latency && (o.Bidirectional || o.QPs > 1 || o.PostList > 1):
+	case o.Latency && (o.Bidirectional || o.QueuePairs > 1 || o.PostList > 1):
 		return errors.New("a latency test has one message in flight; -b, -q and -l are for the _bw tools")
 	case o.Verb == Atomic && (o.AllSizes || cmp.Or(o.Size, atomicSize) != atomicSize):
 		return errors.New("an atomic has 8 bytes; leave out -a and -s")
@@ -261,7 +261,7 @@ func (o *Options) usesReceives() bool {
 // receiveDepth returns each queue pair's share of the receives.
 func (o *Options) receiveDepth() int {
 	if o.UseSRQ {
-		return max(o.RxDepth/max(o.QPs, 1), 1)
+		return max(o.RxDepth/max(o.QueuePairs, 1), 1)
 	}
 	return o.RxDepth
 }
@@ -269,9 +269,9 @@ func (o *Options) receiveDepth() int {
 // requests returns how many requests all the queues hold together.
 func (o *Options) requests() int {
 	if o.usesReceives() {
-		return o.QPs * (o.TxDepth + o.receiveDepth())
+		return o.QueuePairs * (o.TxDepth + o.receiveDepth())
 	}
-	return o.QPs * o.TxDepth
+	return o.QueuePairs * o.TxDepth
 }
 
 func (o *Options) opcode() verbs.Opcode {

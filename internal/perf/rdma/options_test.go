@@ -33,7 +33,7 @@ func TestSweeps(t *testing.T) {
 // FuzzOptions checks that whatever a server accepts fits in bounded memory, with room for each message.
 func FuzzOptions(f *testing.F) {
 	for _, o := range combinations() {
-		if o.Verify && o.QPs > 1 || o.AllSizes {
+		if o.Verify && o.QueuePairs > 1 || o.AllSizes {
 			f.Add([]byte(line(f, kindOptions, o)))
 		}
 	}
@@ -43,7 +43,7 @@ func FuzzOptions(f *testing.F) {
 		if new(controlConn).decode(parseMessage(text), kindOptions, &o) != nil || o.Check() != nil || o.fit(device, port) != nil {
 			return
 		}
-		const padding = maxQPs*2*cacheLine + page
+		const padding = maxQueuePairs*2*cacheLine + page
 		m := layOut(&o)
 		if m.areaSize > maxBytes+padding || m.slotSize < m.header+slices.Max(o.sizes()) || m.slots > 1<<16 || o.requests() > maxRequests {
 			t.Errorf("%+v has the layout %+v", o, m)

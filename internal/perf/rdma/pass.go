@@ -94,37 +94,37 @@ func (s *Session) prepare(p pass) error {
 }
 
 // play runs this end's part of the prepared pass. A client's latencies go into times.
-func (s *Session) play(times *perf.Histogram) (ours, theirs tally, err error) {
+func (s *Session) play(times *perf.Histogram) (ours tally, err error) {
 	c := s.control
 	peerBusy, peerDone := context.WithCancel(c.ctx)
-	var report tally
+	var theirs tally
 	reported := make(chan error, 1)
 	go func() {
 		defer peerDone()
-		reported <- c.receive(kindSent, &report)
+		reported <- c.receive(kindSent, &theirs)
 	}()
 	if s.initiates() {
 		if ours, err = s.initiate(c.ctx, times); err != nil {
-			return ours, theirs, err
+			return ours, err
 		}
 		c.send(kindSent, ours)
 	}
 	if err := s.respond(peerBusy); err != nil && !errors.Is(err, context.Canceled) {
-		return ours, theirs, err
+		return ours, err
 	}
 	if err := <-reported; err != nil {
-		return ours, theirs, err
+		return ours, err
 	}
-	if theirs = report; !s.initiates() {
+	if !s.initiates() {
 		c.send(kindSent, ours)
 	}
 	if s.receivesStream() {
 		if err := s.settle(c.ctx, theirs); err != nil {
-			return ours, theirs, err
+			return ours, err
 		}
 		ours.Received, ours.Receiving = s.received, s.lastArrival-s.firstArrival
 	}
-	return ours, theirs, s.verifyPass(ours, theirs)
+	return ours, s.verifyPass(ours, theirs)
 }
 
 func (s *Session) receivesStream() bool {

@@ -10,12 +10,7 @@ import (
 	"github.com/weft-rdma/weft/verbs"
 )
 
-const (
-	pollBatch = 64
-
-	// eagerPolls outlast a round trip through shared memory. They read no clock, as CQ.Wait must.
-	eagerPolls = 64
-)
+const pollBatch = 64
 
 // queues is the state of the measuring loops, which allocate nothing.
 type queues struct {
@@ -57,14 +52,14 @@ func (s *Session) makeQueues() (err error) {
 	s.own(s.cq.Close)
 	size := verbs.QPCap{SendWR: o.TxDepth, RecvWR: 1, SendSGE: 1, RecvSGE: 1, Inline: o.Inline}
 	if o.UseSRQ {
-		if s.srq, err = s.pd.NewSRQ(verbs.SRQAttr{WR: o.QPs * o.receiveDepth(), SGE: 1}); err != nil {
+		if s.srq, err = s.pd.NewSRQ(verbs.SRQAttr{WR: o.QueuePairs * o.receiveDepth(), SGE: 1}); err != nil {
 			return err
 		}
 		s.own(s.srq.Close)
 	} else if o.usesReceives() {
 		size.RecvWR = o.RxDepth
 	}
-	s.lanes, s.laneOfQP = make([]lane, o.QPs), make(map[uint32]*lane)
+	s.lanes, s.laneOfQP = make([]lane, o.QueuePairs), make(map[uint32]*lane)
 	for i := range s.lanes {
 		if err := s.makeLane(i, size); err != nil {
 			return err
@@ -146,11 +141,6 @@ func (s *Session) poll() (bool, error) {
 func (s *Session) wait(ctx context.Context) error {
 	if s.Options.Events {
 		return s.sleep(ctx)
-	}
-	for range eagerPolls {
-		if took, err := s.poll(); took || err != nil {
-			return err
-		}
 	}
 	n, err := s.cq.Wait(ctx, s.completions[:])
 	if err != nil {

@@ -92,7 +92,7 @@ func (s *Session) measure(size int) (Result, error) {
 		p := pass{Number: s.pass.Number + 1, Size: size, Count: s.mostPerPass(), WarmUp: warmUp}
 		left := deadline - clock.Now()
 		if o.Duration == 0 {
-			p.Count = min(p.Count, o.Iterations-out.sent/uint64(o.QPs))
+			p.Count = min(p.Count, o.Iterations-out.sent/uint64(o.QueuePairs))
 		} else if !o.Verify {
 			p.Duration = max(left, 1)
 		}
@@ -126,7 +126,7 @@ func (s *Session) leadPass(p pass, times *perf.Histogram) (ours, theirs tally, e
 		err = s.control.receive(kindReady, new(any))
 	}
 	if err == nil {
-		ours, _, err = s.play(times)
+		ours, err = s.play(times)
 	}
 	if err == nil {
 		err = s.control.receive(kindChecked, &theirs)
@@ -177,7 +177,7 @@ func (s *Session) followPass(m message) error {
 		return err
 	}
 	s.control.send(kindReady, nil)
-	ours, _, err := s.play(nil)
+	ours, err := s.play(nil)
 	if err == nil {
 		s.control.send(kindChecked, ours)
 	}

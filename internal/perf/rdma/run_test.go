@@ -37,7 +37,7 @@ func checkResult(t *testing.T, o *Options, r Result) {
 	if o.Bidirectional {
 		directions = 2
 	}
-	if want := o.Iterations * uint64(o.QPs); o.Duration == 0 && (r.Iterations != want || r.Messages != directions*want) {
+	if want := o.Iterations * uint64(o.QueuePairs); o.Duration == 0 && (r.Iterations != want || r.Messages != directions*want) {
 		t.Errorf("got %+v, want %d iterations", r, want)
 	}
 	if r.Lost >= r.Messages || o.reliable() && r.Lost > 0 || r.Rate <= 0 || r.PeakRate < r.Rate {
@@ -55,11 +55,14 @@ var variants = map[string]func(*Options){
 	"heap":     func(o *Options) { o.Memory, o.Inline, o.AtomicType = HeapMemory, 0, CompareSwap },
 	"events":   func(o *Options) { o.Events = true },
 	"one byte": func(o *Options) { o.Size = 1 },
+	"large":    func(o *Options) { o.Size, o.Iterations = 300<<10+1, 3 },
 	"sweep":    func(o *Options) { o.AllSizes, o.Iterations = true, 2 },
 	"shallow":  func(o *Options) { o.TxDepth, o.RxDepth, o.Reads = 1, 1, 1 },
-	"lists":    func(o *Options) { o.QPs, o.Bidirectional, o.PostList, o.TxDepth, o.SignalEvery = 3, true, 7, 16, 5 },
+	"lists": func(o *Options) {
+		o.QueuePairs, o.Bidirectional, o.PostList, o.TxDepth, o.SignalEvery = 3, true, 7, 16, 5
+	},
 	"srq":      func(o *Options) { o.UseSRQ, o.RxDepth = true, 32 },
-	"many srq": func(o *Options) { o.UseSRQ, o.QPs, o.UseCM = true, 4, true },
+	"many srq": func(o *Options) { o.UseSRQ, o.QueuePairs, o.UseCM = true, 4, true },
 }
 
 // TestEveryTool runs each tool with each variant that it takes, over each link.
@@ -92,8 +95,9 @@ func combinations() map[string]Options {
 					if tool.Verb != Atomic {
 						o.Size = 1001
 					}
-					// The sweep is slow, and unverified it adds nothing.
-					if change(&o); o.Check() == nil && (verify || !o.AllSizes) {
+					// A whole sweep is slow, so one tool stands for all.
+					sweeps := verify && (connection == "UD" || connection == "RC" && tool == Tool{Verb: Write})
+					if change(&o); o.Check() == nil && (sweeps || !o.AllSizes) {
 						all[fmt.Sprintf("%v/%s/%s/verify=%v", tool, connection, name, verify)] = o
 					}
 				}
@@ -106,6 +110,7 @@ func combinations() map[string]Options {
 // A byte of the data's source keeps changing during the run. The memory is outside
 // Go's heap, so the race detector does not object.
 func TestVerifyCatchesCorruption(t *testing.T) {
+	t.Setenv("WEFT_SHM", "on") // over TCP the CRC might catch it first
 	for _, tool := range Tools() {
 		for _, connection := range tool.Connections() {
 			t.Run(fmt.Sprint(tool, "/", connection), func(t *testing.T) {
@@ -152,7 +157,7 @@ func TestVerifyChecksReturnedValuesAndTheSumApart(t *testing.T) {
 func TestLossIsCounted(t *testing.T) {
 	lossy := func(t *testing.T, latency bool, qps int) (client, server *Session) {
 		o := Tool{Send, latency}.Defaults()
-		o.Connection, o.Size, o.Iterations, o.QPs, o.Verify = "UD", 64, 2, qps, true
+		o.Connection, o.Size, o.Iterations, o.QueuePairs, o.Verify = "UD", 64, 2, qps, true
 		client, server = connect(t, o)
 		client.lanes[0].destination.QKey++
 		return client, server

@@ -167,8 +167,8 @@ func TestServerRefusesABadClient(t *testing.T) {
 	}
 	for want, text := range map[string]string{
 		"-s is 4294967295":              proposal(func(o *Options) { o.Size = 1<<32 - 1 }),
-		"-q times the largest size":     proposal(func(o *Options) { o.QPs, o.AllSizes = 1000, true }),
-		"-q times the depth":            proposal(func(o *Options) { o.QPs, o.TxDepth = maxQPs, maxDepth }),
+		"-q times the largest size":     proposal(func(o *Options) { o.QueuePairs, o.AllSizes = 1000, true }),
+		"-q times the depth":            proposal(func(o *Options) { o.QueuePairs, o.TxDepth = maxQueuePairs, maxDepth }),
 		"-I is 1000000":                 proposal(func(o *Options) { o.Inline = 1e6 }),
 		"has 0 queue pairs":             proposal(func(*Options) {}) + line(t, kindAddress, address{}),
 		"bad control message":           "options [\n",
