@@ -65,6 +65,8 @@ type Params struct {
 	// receives. A peer that is not Weft hangs up on a Send that finds none posted.
 	Prepare func(*Conn) error
 
+	// PrivateData goes with the request or the acceptance. It is read after Prepare,
+	// which may therefore fill it in, with a region's key for instance.
 	PrivateData []byte
 
 	// IRD is how many Reads and atomics the peer may have in flight, and ORD how many

@@ -1,10 +1,8 @@
-// Command rdmaecho is an echo server and its client, on packages cm and verbs.
-//
-//	rdmaecho :7471                  # serves
-//	rdmaecho 127.0.0.1:7471 hello   # prints hello
+// Command rdmaecho is an echo server (rdmaecho :7471) and its client (rdmaecho HOST:7471 TEXT).
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log"
@@ -27,14 +25,14 @@ func serve(ctx context.Context, l *cm.Listener) error {
 func echo(ctx context.Context, conn *cm.Conn) error {
 	defer conn.Close()
 	mr, err := conn.Register(make([]byte, 4096), verbs.LocalWrite)
-	for wc := (verbs.WC{}); err == nil; wc, err = conn.CQ.Next(ctx) {
+	for wc := (verbs.WC{}); err == nil; {
 		if wc.Op == verbs.OpRecv {
 			err = conn.QP.PostSend(verbs.SendWR{SGL: mr.SGL(mr.Bytes()[:wc.Len])})
-		} else { // the buffer is free
+		} else { // at the start, and once the answer has left the buffer
 			err = conn.QP.PostRecv(verbs.RecvWR{SGL: mr.SGL(mr.Bytes())})
 		}
-		if err != nil {
-			break
+		if err == nil {
+			wc, err = conn.CQ.Next(ctx)
 		}
 	}
 	return err
@@ -46,38 +44,33 @@ func ask(ctx context.Context, address, text string) (string, error) {
 		return "", err
 	}
 	defer conn.Close()
-	mr, err := conn.Register([]byte(text+text), verbs.LocalWrite)
+	mr, err := conn.Register(append([]byte(text), make([]byte, len(text))...), verbs.LocalWrite)
 	if err != nil {
 		return "", err
 	}
 	request, answer := mr.Bytes()[:len(text)], mr.Bytes()[len(text):]
-	clear(answer)
-	if err = conn.QP.PostRecv(verbs.RecvWR{SGL: mr.SGL(answer)}); err == nil {
-		err = conn.QP.PostSend(verbs.SendWR{SGL: mr.SGL(request), Flags: verbs.Unsignalled})
-	}
-	if err == nil {
+	if err = cmp.Or(conn.QP.PostRecv(verbs.RecvWR{SGL: mr.SGL(answer)}),
+		conn.QP.PostSend(verbs.SendWR{SGL: mr.SGL(request), Flags: verbs.Unsignalled})); err == nil {
 		_, err = conn.CQ.Next(ctx)
 	}
 	return string(answer), err
 }
 
 func main() {
-	ctx := context.Background()
-	var err error
-	switch len(os.Args) {
+	switch ctx := context.Background(); len(os.Args) {
 	case 2:
-		var l *cm.Listener
-		if l, err = cm.Listen(os.Args[1]); err == nil {
+		l, err := cm.Listen(os.Args[1])
+		if err == nil {
 			err = serve(ctx, l)
 		}
+		log.Fatal(err)
 	case 3:
-		var answer string
-		if answer, err = ask(ctx, os.Args[1], os.Args[2]); err == nil {
-			fmt.Println(answer)
-			return
+		answer, err := ask(ctx, os.Args[1], os.Args[2])
+		if err != nil {
+			log.Fatal(err)
 		}
+		fmt.Println(answer)
 	default:
 		log.Fatal("usage: rdmaecho ADDRESS [TEXT]")
 	}
-	log.Fatal(err)
 }

@@ -28,10 +28,10 @@ type layout struct {
 	keys     [boardKeys]posting
 }
 
-// A posting is a published region. The other fields are written before key, and
-// not again until every peer that saw key has finished.
+// A posting is a published region. The other fields are written before tag, and
+// not again until every peer that saw tag has finished.
 type posting struct {
-	key    atomic.Uint32
+	tag    atomic.Uint64 // the key, and above it a serial number, since a key can come again
 	access Access
 	domain uint16
 
@@ -61,8 +61,9 @@ type Board struct {
 	segment shm.Segment
 	layout  *layout
 
-	mu    sync.Mutex
-	taken map[*posting]*Region
+	mu     sync.Mutex
+	taken  map[*posting]*Region
+	serial uint32
 }
 
 // NewBoard returns an empty board.
@@ -107,7 +108,8 @@ func (b *Board) Publish(r *Region, place Placement) {
 	if p.chunkSize = 0; place.chunk != nil {
 		p.chunkOffset, p.chunkSize, p.offset = uint64(place.chunk.offset), uint64(len(place.chunk.mem)), uint64(place.offset)
 	}
-	p.key.Store(r.Key)
+	b.serial++
+	p.tag.Store(uint64(b.serial)<<32 | uint64(r.Key))
 }
 
 // Withdraw hides a region, and then calls drain, which waits for the lanes that
@@ -120,7 +122,7 @@ func (b *Board) Withdraw(r *Region, drain func(key uint32) error) error {
 	if !published {
 		return nil
 	}
-	p.key.Swap(0) // a swap, for its fence: see package ring
+	p.tag.Swap(0) // a swap, for its fence: see package ring
 	if err := drain(r.Key); err != nil {
 		return err
 	}

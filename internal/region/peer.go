@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/spin"
 )
@@ -79,6 +80,8 @@ type Route struct {
 	address uint64
 	lane    *atomic.Uint64
 	idle    uint64
+
+	written writtenRegion
 }
 
 // Open makes length bytes at addr the route's target, if the peer allows that and
@@ -87,22 +90,53 @@ type Route struct {
 func (r *Route) Open(key uint32, need Access, addr uint64, length uint32) bool {
 	p := r.Peer
 	post := p.layout.posting(key)
-	if post.key.Load() != key || key == 0 || !r.mark(key) {
+	tag := post.tag.Load()
+	if uint32(tag) != key || key == 0 || !r.mark(key) {
 		return false
 	}
-	ticket, access, domain := splitGate(p.layout.gates[r.Gate].Load())
-	if post.key.Load() == key && ticket == r.Ticket && domain == post.domain && access&post.access&need == need {
-		if offset := addr - post.addr; within(offset, uint64(length), post.length) {
-			if r.Mem = p.mapped(post, offset, length); r.Mem != nil {
-				return true
-			}
-			if r.address = post.address + offset; p.process.usable.Load() {
-				return true
-			}
+	gate := &p.layout.gates[r.Gate]
+	gateWas, offset := gate.Load(), addr-post.addr
+	ticket, access, domain := splitGate(gateWas)
+	if post.tag.Load() != tag || ticket != r.Ticket || domain != post.domain || access&post.access&need != need ||
+		!within(offset, uint64(length), post.length) {
+		r.Close()
+		return false
+	}
+	if whole := p.mapped(post); within(offset, uint64(length), uint64(len(whole))) {
+		if r.Mem = whole[offset:][:length]; need == provider.RemoteWrite {
+			r.written = writtenRegion{&post.tag, gate, tag, gateWas, post.addr, whole}
 		}
+		return true
+	}
+	if r.Mem, r.address = nil, post.address+offset; !p.process.usable.Load() {
+		r.Close()
+		return false
+	}
+	return true
+}
+
+// A writtenRegion is a mapped region that may be written for as long as two words of the board stay as they were.
+type writtenRegion struct {
+	tag, gate       *atomic.Uint64
+	tagWas, gateWas uint64
+	addr            uint64
+	mem             []byte
+}
+
+// WriteAgain is a faster Open, Write and Close for the mapped region that was last
+// written. If it reports false, it has done nothing. src is not empty.
+func (r *Route) WriteAgain(key uint32, addr uint64, src []byte) bool {
+	w := &r.written
+	offset := addr - w.addr
+	if uint32(w.tagWas) != key || !within(offset, uint64(len(src)), uint64(len(w.mem))) || !r.mark(key) {
+		return false
+	}
+	ok := w.tag.Load() == w.tagWas && w.gate.Load() == w.gateWas
+	if ok {
+		Place(w.mem[offset:], src)
 	}
 	r.Close()
-	return false
+	return ok
 }
 
 func (r *Route) mark(key uint32) bool {
@@ -120,7 +154,8 @@ func (r *Route) mark(key uint32) bool {
 // Close ends the use of the target.
 func (r *Route) Close() { spin.StoreRelease(r.lane, r.idle) }
 
-func (p *Peer) mapped(post *posting, offset uint64, length uint32) []byte {
+// mapped returns all of a region, or nil.
+func (p *Peer) mapped(post *posting) []byte {
 	if post.chunkSize == 0 {
 		return nil
 	}
@@ -128,7 +163,7 @@ func (p *Peer) mapped(post *posting, offset uint64, length uint32) []byte {
 	if m == nil || m.offset != post.chunkOffset {
 		m = p.chunk(post.chunkOffset, post.chunkSize)
 	}
-	if offset += post.offset; within(offset, uint64(length), uint64(len(m.mem))) {
+	if offset, length := post.offset, post.length; within(offset, length, uint64(len(m.mem))) {
 		return m.mem[offset:][:length]
 	}
 	return nil

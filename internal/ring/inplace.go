@@ -1,6 +1,10 @@
 package ring
 
-import "github.com/weft-rdma/weft/internal/spin"
+import (
+	"unsafe"
+
+	"github.com/weft-rdma/weft/internal/spin"
+)
 
 // This file is a second way to use a ring: messages of one record, which are
 // built and read where they lie. A writer keeps to one way or the other.
@@ -59,4 +63,20 @@ func (r *Reader) Record(size int) []byte {
 		return payload
 	}
 	return nil
+}
+
+// PeekSmall is a faster [Reader.Peek] and [Reader.Record] for a small message, most
+// of the time. Otherwise its size is 0.
+func (r *Reader) PeekSmall() (message *[alignedFrom]byte, size int) {
+	word := r.word(r.pos).Load()
+	if uint32(word) != stamp(r.pos) || word>>32 >= alignedFrom || r.pos+word>>32+2*wordSize > r.smallUntil {
+		return nil, 0
+	}
+	return (*[alignedFrom]byte)(unsafe.Pointer(r.word(r.pos + wordSize))), int(word >> 32)
+}
+
+// DropSmall consumes the message that PeekSmall returned.
+func (r *Reader) DropSmall(size int) {
+	r.pos += wordSize + roundUp(uint64(size), wordSize)
+	r.count()
 }

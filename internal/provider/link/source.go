@@ -52,7 +52,10 @@ type Round struct {
 }
 
 // Full reports whether the caller has all that it asked for, and will be back for the rest.
-func (r *Round) Full() bool { return r.N == len(r.Out) && r.N > 0 && r.source.claimed }
+func (r *Round) Full() bool { return r.N == len(r.Out) && r.N > 0 && r.Claimed() }
+
+// Claimed reports whether callers are polling the source, so that a drain may leave packets for the next.
+func (r *Round) Claimed() bool { return r.source.claimed }
 
 // Source returns the source that is being drained.
 func (r *Round) Source() *Source { return r.source }

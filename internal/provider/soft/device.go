@@ -109,7 +109,7 @@ func (d *device) start() (err error) {
 	if d.engine, err = link.NewEngine(d.config.Logger); err != nil {
 		return err
 	}
-	hub := shm.Config{Engine: d.engine, Directory: d, Identity: rand.Uint64(), Disabled: d.config.DisableSharedMemory}
+	hub := shm.Config{Engine: d.engine, Owner: d.ownerAt, Identity: rand.Uint64(), Disabled: d.config.DisableSharedMemory}
 	if !d.config.DisableDirectCopy && !hub.Disabled {
 		if d.board, err = region.NewBoard(hub.Identity); err != nil {
 			return err
@@ -239,6 +239,13 @@ func (d *device) Counters() provider.Counters {
 // Owner implements [link.Directory].
 func (d *device) Owner(qpn uint32) link.Owner {
 	if q := d.find(qpn); q != nil {
+		return q
+	}
+	return nil
+}
+
+func (d *device) ownerAt(index uint16) shm.Owner {
+	if q := d.qps[index].Load(); q != nil {
 		return q
 	}
 	return nil

@@ -118,13 +118,15 @@ func (m *memoryRegion) Deregister() error {
 	return nil
 }
 
-// awaitGroups returns once each queue pair of those groups has been seen unlocked.
+// awaitGroups returns once each queue pair of those groups has been seen unlocked,
+// and has forgotten the regions that it knew.
 func (d *device) awaitGroups(groups uint64) {
 	for ; groups != 0; groups &= groups - 1 {
 		for index := bits.TrailingZeros64(groups); index < maxQP; index += region.Groups {
 			if q := d.qps[index].Load(); q != nil {
 				q.mu.Lock()
-				q.mu.Unlock() //nolint:staticcheck // passing through the lock is the purpose
+				q.source, q.sink = knownRegion{}, knownRegion{}
+				q.mu.Unlock()
 			}
 		}
 	}

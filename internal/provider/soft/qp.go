@@ -29,6 +29,8 @@ type qp struct {
 	requester
 	responder
 
+	source, sink knownRegion
+
 	packet    link.Packet // the one being sent
 	batch     link.Link   // the link on which a batch has begun
 	batchSlot int         // for UD, the peer of such a link on this host
@@ -47,7 +49,7 @@ type qp struct {
 // A path is a connected queue pair's way to its peer.
 type path struct {
 	link    link.Link // nil until it is up, and after it has ended
-	source  *link.Source
+	input   *link.Source
 	channel *shm.Channel // the same link, on one host
 	route   region.Route
 	traits  link.Traits
@@ -168,7 +170,7 @@ func (q *qp) String() string {
 
 // attach gives the queue pair its link.
 func (q *qp) attach(l link.Link) {
-	q.link, q.source, q.traits = l, l.Source(), l.Traits()
+	q.link, q.input, q.traits = l, l.Source(), l.Traits()
 	q.acked = q.traits.Native && q.typ == provider.RC
 	q.channel, _ = l.(*shm.Channel)
 }
@@ -193,7 +195,7 @@ func (q *qp) detach(lastWords ...link.Packet) {
 		l.Tell(&q.packet)
 	}
 	l.Detach(q)
-	q.peer, q.link, q.source, q.channel, q.route = l.String(), nil, nil, nil, region.Route{}
+	q.peer, q.link, q.input, q.channel, q.route = l.String(), nil, nil, nil, region.Route{}
 }
 
 // control fills in a packet that has no payload.

@@ -41,6 +41,12 @@ func (r *recvQueue) at(counter uint32) (*recvWQE, buffers) {
 	return w, r.sges[i*r.maxSGE:][:w.sges]
 }
 
+// first returns the oldest receive, and its first buffer if it has one.
+func (r *recvQueue) first() (*recvWQE, *sge) {
+	i := r.head & uint32(len(r.wqes)-1)
+	return &r.wqes[i], &r.sges[i*r.maxSGE]
+}
+
 // storeList copies the buffers that are not empty, and returns their number and total length.
 func storeList(dst []sge, list []provider.SGE) (count uint32, total uint64) {
 	for i := range list {
@@ -58,15 +64,26 @@ func (r *recvQueue) post(list []provider.RecvWR) (posted int, err error) {
 		if r.tail-r.head == r.size {
 			return n, errRecvQueueFull
 		}
-		if len(wr.SGL) > int(r.maxSGE) {
-			return n, invalid("receive %d has %d buffers, and the queue was made for %d", wr.ID, len(wr.SGL), r.maxSGE)
-		}
 		i := r.tail & uint32(len(r.wqes)-1)
-		count, total := storeList(r.sges[i*r.maxSGE:], wr.SGL)
-		r.wqes[i] = recvWQE{id: wr.ID, length: uint32(min(total, maxMessage)), sges: count}
+		if len(wr.SGL) == 1 && uint(len(wr.SGL[0].Buf)-1) < maxMessage { // the usual case, in half the time
+			s := &wr.SGL[0]
+			r.sges[i*r.maxSGE] = sge{region.Address(s.Buf), uint32(len(s.Buf)), s.LKey}
+			r.wqes[i] = recvWQE{id: wr.ID, length: uint32(len(s.Buf)), sges: 1}
+		} else if err := r.store(i, wr); err != nil {
+			return n, err
+		}
 		r.tail++
 	}
 	return len(list), nil
+}
+
+func (r *recvQueue) store(i uint32, wr *provider.RecvWR) error {
+	if len(wr.SGL) > int(r.maxSGE) {
+		return invalid("receive %d has %d buffers, and the queue was made for %d", wr.ID, len(wr.SGL), r.maxSGE)
+	}
+	count, total := storeList(r.sges[i*r.maxSGE:], wr.SGL)
+	r.wqes[i] = recvWQE{id: wr.ID, length: uint32(min(total, maxMessage)), sges: count}
+	return nil
 }
 
 var errRecvQueueFull = full("the receive queue is full")

@@ -113,6 +113,18 @@ var errSendQueueFull = full("the send queue is full; a request keeps its place u
 
 func (q *qp) PostSend(list []provider.SendWR) (posted int, err error) {
 	q.mu.Lock()
+	if len(list) > 0 && q.clearRoad() {
+		switch list[0].Op {
+		case provider.OpSend:
+			posted = q.postSends(list)
+		case provider.OpWrite:
+			posted = q.postWrites(list)
+		}
+		if posted == len(list) {
+			q.mu.Unlock()
+			return posted, nil
+		}
+	}
 	if q.attr.State < provider.StateRTS {
 		err = q.wrongState("a send", provider.StateRTS)
 	}
@@ -140,7 +152,7 @@ func (q *qp) startRequests() {
 	}
 	q.pump(nil)
 	if q.sq.head != q.sq.tail {
-		q.sendCQ.follow(q.source)
+		q.sendCQ.follow(q.input)
 	}
 }
 

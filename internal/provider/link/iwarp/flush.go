@@ -33,7 +33,7 @@ func (l *Link) setStalled(stalled bool) {
 	}
 	if l.out.stalled = stalled; !stalled {
 		l.engine.Writable.Ignore(l.tcp.FD())
-	} else if err := l.engine.Writable.Watch(l.tcp.FD(), l.writable); err != nil {
+	} else if err := l.engine.Writable.Watch(l.tcp.FD(), l.onWritable); err != nil {
 		l.cut(fmt.Errorf("cannot watch the socket: %w", err))
 	}
 }

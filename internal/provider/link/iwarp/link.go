@@ -27,6 +27,8 @@ type Link struct {
 	source *link.Source
 	traits link.Traits
 
+	onWritable func() // writable, made once
+
 	started atomic.Bool
 	heard   atomic.Bool // something has arrived since the last batch
 	due     atomic.Bool // catchUp has work
@@ -60,6 +62,7 @@ func (c *Conn) NewLink(engine *link.Engine, owner link.Owner, rfc7306 bool) (*Li
 		l.out.gated, l.in.decoder.signal = c.responder, c.signal
 	}
 	l.source = engine.NewSource((*receiver)(l), true)
+	l.onWritable = l.writable
 	if c.linux {
 		l.nudgeAfter(nudgePauses[:])
 	}

@@ -16,7 +16,7 @@ type (
 		flags    link.Flags
 		fault    link.Fault
 		rnrTimer uint8
-		src, dst uint16 // the channel implies the rest of each number
+		path     Path // the channel implies the rest of each number
 		seq, ack uint32
 	}
 
@@ -40,7 +40,7 @@ const (
 
 func headerLen(p *link.Packet, size int) int {
 	plainSend := p.Op == link.Send && p.Flags&(link.First|link.HasImm|link.Invalidates) == link.First
-	if plainSend && size < 512 || p.Op >= link.Ack && p.Op <= link.Disconnect {
+	if plainSend && size <= MaxSmallSend || p.Op >= link.Ack && p.Op <= link.Disconnect {
 		return shortLen
 	}
 	return longLen
@@ -50,7 +50,7 @@ func headerLen(p *link.Packet, size int) int {
 func encode(record []byte, n int, p *link.Packet, flags link.Flags) {
 	h := (*shortHeader)(unsafe.Pointer(&record[:shortLen][0]))
 	h.flags, h.fault, h.rnrTimer = flags, p.Fault, p.RNRTimer
-	h.src, h.dst, h.seq, h.ack = uint16(p.Src&indexMask), uint16(p.Dst&indexMask), p.Seq, p.Ack
+	h.path, h.seq, h.ack = NewPath(p.Src, p.Dst), p.Seq, p.Ack
 	if n == shortLen {
 		h.op = p.Op
 		return
@@ -72,7 +72,7 @@ func decode(p *link.Packet, record []byte) (payload []byte, ok bool) {
 	h := (*shortHeader)(unsafe.Pointer(&record[0]))
 	op := h.op
 	p.Op, p.Flags, p.Fault, p.RNRTimer = op&^isLong, h.flags, h.fault, h.rnrTimer
-	p.Src, p.Dst, p.Seq, p.Ack = uint32(h.src)&indexMask, uint32(h.dst)&indexMask, h.seq, h.ack
+	p.Src, p.Dst, p.Seq, p.Ack = uint32(h.path.src)&indexMask, uint32(h.path.dst)&indexMask, h.seq, h.ack
 	if op&isLong == 0 {
 		p.Offset = 0
 		return record[shortLen:], true

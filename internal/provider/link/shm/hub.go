@@ -57,18 +57,18 @@ func socketName(slot int) string { return "verbs/" + strconv.Itoa(slot) }
 
 // Config is what a hub needs from its device.
 type Config struct {
-	Engine    *link.Engine
-	Directory link.Directory
-	Identity  uint64        // tells this device from an earlier holder of its slot
-	Board     *region.Board // nil forbids direct copies, both ways
-	Disabled  bool          // hold the slot, and refuse every channel
+	Engine   *link.Engine
+	Owner    func(index uint16) Owner // nil if there is no such queue pair
+	Identity uint64                   // tells this device from an earlier holder of its slot
+	Board    *region.Board            // nil forbids direct copies, both ways
+	Disabled bool                     // hold the slot, and refuse every channel
 }
 
 // A Hub holds a device's slot and its channels.
 type Hub struct {
 	config   Config
 	engine   *link.Engine
-	dir      link.Directory
+	owner    func(index uint16) Owner
 	slot     int
 	listener *net.UnixListener
 
@@ -87,7 +87,7 @@ func Claim(slot int, config Config) (*Hub, error) {
 		return nil, err
 	}
 	return &Hub{
-		config: config, engine: config.Engine, dir: config.Directory, slot: slot, listener: listener,
+		config: config, engine: config.Engine, owner: config.Owner, slot: slot, listener: listener,
 		channels: map[*Channel]struct{}{}, handshakes: map[*net.UnixConn]struct{}{},
 	}, nil
 }

@@ -13,6 +13,9 @@ const (
 	drainBytes = ring.MaxSize
 	recordCost = 256
 
+	// A poll looks so many more times, which is quicker than the caller coming back.
+	extraPeeks = 4
+
 	// After so many bytes in one drain, the engine waits a moment for more, up to so many times.
 	lingerFrom = 16 << 10
 	maxLingers = 64
@@ -85,10 +88,16 @@ func (c *Channel) fail(cause string) {
 
 // work returns a rough measure of what it did, in bytes.
 func (c *Channel) work(r *link.Round) (bytes int) {
-	if size, ready := c.in.Peek(); ready {
-		bytes = c.deliver(r, size)
-	} else {
+	_, ready := c.in.Peek()
+	for i := 0; !ready && i < extraPeeks; i++ {
 		c.in.Anticipate()
+		_, ready = c.in.Peek()
+	}
+	if ready {
+		// A caller that has some completions comes back for more, unless the source is the engine's.
+		if bytes = (c.deliverSends(r) + r.N) * recordCost; r.N == 0 || !r.Claimed() {
+			bytes += c.deliver(r)
+		}
 	}
 	if c.blocked.Load() && c.resume(false) {
 		bytes += lingerFrom
@@ -105,11 +114,11 @@ func (c *Channel) linger(r *link.Round) {
 	}
 }
 
-// deliver passes on the record of the given size, and those that follow.
-func (c *Channel) deliver(r *link.Round, size int) (bytes int) {
-	var owner link.Owner
+// deliver passes on the records that are there.
+func (c *Channel) deliver(r *link.Round) (bytes int) {
+	var owner Owner
 	p, ownerIndex := &c.packet, uint32(indexMask+1)
-	for ready := true; ready; size, ready = c.in.Peek() {
+	for size, ready := c.in.Peek(); ready; size, ready = c.in.Peek() {
 		if bytes += recordCost; size != ring.Skip {
 			payload, ok := decode(p, c.in.Record(size))
 			if !ok {
@@ -121,7 +130,7 @@ func (c *Channel) deliver(r *link.Round, size int) (bytes int) {
 					owner.Leave(r)
 				}
 				ownerIndex = p.Dst
-				if owner = c.hub.dir.Owner(QPN(c.hub.slot, p.Dst)); owner != nil {
+				if owner = c.hub.owner(uint16(p.Dst)); owner != nil {
 					owner.Enter()
 				}
 			}

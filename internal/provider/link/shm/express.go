@@ -1,0 +1,85 @@
+package shm
+
+import (
+	"unsafe"
+
+	"github.com/weft-rdma/weft/internal/provider/link"
+	"github.com/weft-rdma/weft/internal/region"
+)
+
+// This file is a shorter way to write and read one kind of record: a whole, small,
+// plain Send. It takes a third of the instructions of a [link.Packet], and either
+// end may use it or not.
+
+// An Owner is a queue pair that can take such Sends by itself.
+type Owner interface {
+	link.Owner
+
+	// TakeSends is a run of [Channel.PeekSend] and [Channel.DropSend], in place of
+	// Enter, Receive and Leave. It returns their number, which may be 0.
+	TakeSends(r *link.Round, from *Channel) int
+}
+
+// MaxSmallSend is the length of the longest such Send.
+const MaxSmallSend = 511
+
+// A SendHeader is what such a Send has.
+type SendHeader struct {
+	Flags    link.Flags // only Solicited, WantsAck and HasAck
+	Path     Path
+	Seq, Ack uint32
+}
+
+// A Path names the two queue pairs of a packet.
+type Path struct{ src, dst uint16 }
+
+// NewPath returns the path from one queue pair to another.
+func NewPath(src, dst uint32) Path { return Path{uint16(src & indexMask), uint16(dst & indexMask)} }
+
+const (
+	whole     = link.First | link.Last
+	sendFlags = link.Solicited | link.WantsAck | link.HasAck
+)
+
+// PutSend is Reserve and Commit. If it reports false, it has done nothing.
+func (c *Channel) PutSend(h SendHeader, payload []byte) bool {
+	if !c.live {
+		return false
+	}
+	record, ok := c.out.Reserve(shortLen + len(payload))
+	if !ok {
+		return false
+	}
+	out := (*shortHeader)(unsafe.Pointer(&record[0]))
+	out.op, out.flags, out.path, out.seq, out.ack = link.Send, h.Flags|whole, h.Path, h.Seq, h.Ack
+	region.Copy(record[shortLen:], payload)
+	c.out.Publish()
+	return true
+}
+
+// PeekSend returns the next record, if it is such a Send. Otherwise payload is nil.
+func (c *Channel) PeekSend() (h SendHeader, payload []byte) {
+	record, size := c.in.PeekSmall()
+	if size < shortLen {
+		return SendHeader{}, nil
+	}
+	in := (*shortHeader)(unsafe.Pointer(record))
+	if h = (SendHeader{in.flags, in.path, in.seq, in.ack}); in.op != link.Send || h.Flags&^sendFlags != whole {
+		return SendHeader{}, nil
+	}
+	return h, record[shortLen:size]
+}
+
+// DropSend consumes the Send that PeekSend returned.
+func (c *Channel) DropSend(payload []byte) { c.in.DropSmall(shortLen + len(payload)) }
+
+// deliverSends offers the next record to its owner, if it may be such a Send.
+func (c *Channel) deliverSends(r *link.Round) (count int) {
+	record, size := c.in.PeekSmall()
+	if in := (*shortHeader)(unsafe.Pointer(record)); size >= shortLen && in.op == link.Send {
+		if owner := c.hub.owner(in.path.dst & indexMask); owner != nil {
+			return owner.TakeSends(r, c)
+		}
+	}
+	return 0
+}
