@@ -197,3 +197,12 @@ func TestTheDefaultDeviceIsOpenOnlyWhileInUse(tt *testing.T) {
 	t.Eventually("the descriptors are closed", func() bool { return t.Descriptors() <= descriptors })
 	t.Must(goleak.Find(others))
 }
+
+func TestAConnectionStaysOnTCPIfEitherEndLacksSharedMemory(tt *testing.T) {
+	with, without := rig.New(tt, rig.SharedMemory), rig.New(tt, rig.Network)
+	for server, client := range map[*rig.T]*rig.T{with: without, without: with} {
+		s := serve(server, cm.SpaceTCP, anyPort)
+		s.t, s.client.Device = without, client.Host().Device
+		s.works()
+	}
+}

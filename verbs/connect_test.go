@@ -3,6 +3,7 @@ package verbs_test
 import (
 	"errors"
 	"net/netip"
+	"runtime"
 	"strconv"
 	"strings"
 	"syscall"
@@ -101,5 +102,53 @@ func TestManyQueuePairsEachCarryAMessage(t *testing.T) {
 			}
 		}
 		dst.Expect(0, src.Bytes())
+	})
+}
+
+func TestEndsThatDisagreeAboutSharedMemoryAreToldSo(tt *testing.T) {
+	t := rig.New(tt, rig.SharedMemory)
+	a, b := t.Host().End(verbs.QPConfig{}), rig.New(tt, rig.Network).Host().End(verbs.QPConfig{})
+	t.WantError(b.QP.Connect(a.QP.Endpoint()), syscall.EINVAL, "WEFT_SHM")
+	t.Must(a.QP.Connect(b.QP.Endpoint()))
+	a.Fails(verbs.SendWR{}, verbs.StatusRetryExceeded, "WEFT_SHM")
+}
+
+func TestEitherEndCanForbidDirectCopies(tt *testing.T) {
+	t := rig.New(tt, rig.Allocator)
+	private := rig.RingsOnly
+	private.Alloc = true
+	a, b := t.Host().End(verbs.QPConfig{}), rig.New(tt, private).Host().End(verbs.QPConfig{})
+	t.Connect(a, b)
+	for from, to := range map[*rig.End]*rig.End{a: b, b: a} {
+		from.Reaches(to)
+		src, dst := from.Buffer(mib), to.Buffer(mib)
+		from.Do(dst.Request(verbs.OpWrite, 0, src.All()))
+		dst.Expect(0, src.Bytes())
+		counters := from.Device.Counters()
+		t.Want(counters.MappedCopies+counters.CrossProcessCopies == 0, "the counters are %+v", counters)
+	}
+}
+
+// Spinning away a time slice for each message would exceed the test's patience.
+func TestTwoBusyPollersShareOneProcessor(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	rig.OnEach(t, eachLink, func(t *rig.T) {
+		a, b := t.RC()
+		spin := func(cq *verbs.CQ) {
+			var out [1]verbs.WC
+			for n, err := 0, error(nil); n == 0; n, err = cq.Poll(out[:]) {
+				t.Must(errors.Join(err, t.Context().Err()))
+			}
+			t.Must(out[0].Err)
+		}
+		play := func(e *rig.End) {
+			for range 4000 {
+				e.Recv(0, nil)
+				e.Post(verbs.SendWR{})
+				spin(e.RecvCQ)
+				spin(e.SendCQ)
+			}
+		}
+		t.Together(func() { play(a) }, func() { play(b) })
 	})
 }

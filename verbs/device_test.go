@@ -1,6 +1,7 @@
 package verbs_test
 
 import (
+	"io"
 	"net/netip"
 	"os"
 	"strings"
@@ -108,4 +109,31 @@ func TestALongLivedDeviceForgetsItsPeers(t *testing.T) {
 			}
 		})
 	})
+}
+
+func TestADeviceMakesAsManyObjectsAsItAdvertises(tt *testing.T) {
+	t := rig.New(tt, rig.SharedMemory)
+	h := t.Host()
+	limits, cq := h.Device.Attr(), h.CQ(1)
+	small := verbs.QPConfig{SendCQ: cq, Cap: verbs.QPCap{SendWR: 1, RecvWR: 1}}
+	exhaust(t, limits.MaxPD-1, h.Device.NewPD)
+	exhaust(t, limits.MaxQP, func() (*verbs.QP, error) { return h.PD.NewQP(small) })
+	exhaust(t, limits.MaxMR, func() (*verbs.MW, error) { return h.PD.NewMW(verbs.MWType1) })
+}
+
+// exhaust makes the objects that there is room for, and checks that only closing one makes more room.
+func exhaust[Object io.Closer](t *rig.T, room int, create func() (Object, error)) {
+	objects := make([]Object, room)
+	var err error
+	for i := range objects {
+		objects[i], err = create()
+		t.Must(err)
+	}
+	t.WantError(rig.ErrOf(create()), verbs.ErrQueueFull, "limit")
+	t.Must(objects[room/2].Close())
+	objects[room/2], err = create()
+	t.Must(err)
+	for _, object := range objects {
+		t.Must(object.Close())
+	}
 }

@@ -246,3 +246,35 @@ func TestAStoppedPeerIsWaitedForBeyondTheRetries(t *testing.T) {
 		child.finishes()
 	})
 }
+
+func TestUnreliableSendsOutliveTheirPeer(t *testing.T) {
+	rig.OnEach(t, eachLink, func(t *rig.T) {
+		for kind, silence := range map[verbs.QPType]func(*process){verbs.UC: (*process).kill, verbs.UD: (*process).stop} {
+			t.Run(kind.String(), func(t *rig.T) {
+				meet := func(p *process) (e *rig.End, peer verbs.Endpoint) {
+					e = t.Host().End(verbs.QPConfig{Type: kind})
+					p.tell(e.QP.Endpoint())
+					p.hear(&peer)
+					e.BringUp(peer)
+					e.Recv(0, e.Buffer(8*kib).All())
+					p.meet()
+					return e, peer
+				}
+				child := startChild(t, func(parent *process) {
+					e, _ := meet(parent)
+					e.Received(0)
+					parent.meet()
+					parent.meet() // never returns
+				})
+				e, peer := meet(child)
+				wr := verbs.SendWR{SGL: e.Buffer(4 * kib).All(), AH: e.AH(verbs.AHAttr{GID: peer.GID}), RemoteQPN: peer.QPN, QKey: rig.QKey}
+				e.Do(wr)
+				child.meet()
+				silence(child)
+				for range 2000 { // more than a link holds
+					e.Do(wr)
+				}
+			})
+		}
+	})
+}

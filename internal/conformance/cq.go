@@ -12,7 +12,7 @@ import (
 var cqTests = []test{
 	pollingAloneMakesProgress, waitSleepsUntilACompletionOrItsContextEnds, armingAsksForOneNotification,
 	solicitedOnlyWakesForSolicitedMessagesAndErrors, resizingKeepsCompletions, oneCompletionTooManyOverflowsTheCQ,
-	oneCQServesManyQueues,
+	oneCQServesManyQueues, aReceiverThatStopsPollingStillAcknowledges,
 }
 
 // deliver completes receives at b, with IDs from first up to end, and leaves them in its CQ.
@@ -53,6 +53,7 @@ func pollingAloneMakesProgress(t *rig.T) {
 func waitSleepsUntilACompletionOrItsContextEnds(t *rig.T) {
 	a, b := t.RC()
 	t.WantError(rig.ErrOf(b.RecvCQ.Next(t.Briefly())), context.DeadlineExceeded)
+	t.WantError(rig.ErrOf(b.RecvCQ.Wait(t.Context(), nil)), syscall.EINVAL)
 	ctx, cancel := context.WithCancel(t.Context())
 	time.AfterFunc(rig.Moment, cancel)
 	t.WantError(rig.ErrOf(b.RecvCQ.Next(ctx)), context.Canceled)
@@ -217,4 +218,23 @@ func oneCQServesManyQueues(t *rig.T) {
 		t.Want(missing[key], "unexpected completion %+v", wc)
 		delete(missing, key)
 	}
+}
+
+// A device may leave its work to a caller that polls busily, and must take it back.
+func aReceiverThatStopsPollingStillAcknowledges(t *rig.T) {
+	const rounds = 1000
+	a, b := t.RC()
+	b.Recv(0, nil)
+	t.Together(func() {
+		for range rounds {
+			a.Do(verbs.SendWR{})
+		}
+	}, func() {
+		for range rounds {
+			b.Recv(0, nil)
+			b.Received(0)
+		}
+	})
+	transfer(t, a, b, verbs.OpRead, 100)
+	a.Do(verbs.SendWR{})
 }

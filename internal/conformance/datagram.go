@@ -11,6 +11,7 @@ import (
 var datagramTests = []test{
 	aDatagramLandsAtByte40, theGRHNamesBothPorts, aServerRepliesToEachSender, aDatagramNeedsTheQKeyAndAReceive,
 	aDatagramMustFitTheMTUAndItsReceive, aDatagramNeedsAnAddressHandle, multicastReachesEachMemberOnce, badAttachmentsAreRefused,
+	aListOfDatagramsGoesToManyPeers,
 }
 
 func aDatagramLandsAtByte40(t *rig.T) {
@@ -194,4 +195,28 @@ func badAttachmentsAreRefused(t *rig.T) {
 	t.WantError(e.End(verbs.QPConfig{}).QP.AttachMulticast(newGroup()), syscall.EINVAL, "UD")
 	t.Must(e.QP.Close())
 	t.WantError(e.QP.AttachMulticast(newGroup()), verbs.ErrClosed)
+}
+
+func aListOfDatagramsGoesToManyPeers(t *rig.T) {
+	const count, size = 30, 200
+	a, far := upUD(t.Host()), t.Host()
+	peers := []*rig.End{upUD(far), upUD(far), upUD(t.Host()), a}
+	src := a.Buffer(count + size)
+	var list []verbs.SendWR
+	var buffers []*rig.Buffer
+	for i := range count {
+		peer := peers[i%len(peers)]
+		buffers = append(buffers, peer.Buffer(verbs.GRHLen+size))
+		peer.Recv(uint64(i), buffers[i].All())
+		list = append(list, a.SendTo(peer, src.Part(i, size)))
+		list[i].Flags = verbs.Unsignalled
+	}
+	list[2].Flags, list[count-1].ID, list[count-1].Flags = verbs.Unsignalled|verbs.Solicited, 1, 0
+	t.Must(peers[2].RecvCQ.Arm(true))
+	a.Post(list...)
+	a.Sent(1)
+	wantNotified(t, peers[2].RecvCQ, true)
+	for i, buffer := range buffers {
+		buffer.ExpectDatagram(int(peers[i%len(peers)].Received(uint64(i)).Len), list[i].SGL[0].Buf)
+	}
 }

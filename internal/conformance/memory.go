@@ -85,7 +85,7 @@ func aRegionTakesAChosenAddress(t *rig.T) {
 		a.Do(verbs.SendWR{Op: verbs.OpWrite, SGL: src.All(), RemoteAddr: addr + 16, RKey: mr.RKey()})
 		dst.Expect(16, src.Bytes())
 
-		b.Recv(0, mr.SGL(dst.Bytes()))
+		b.Recv(0, []verbs.SGE{{Buf: dst.Bytes(), LKey: mr.LKey()}})
 		a.Do(verbs.SendWR{SGL: src.All()})
 		b.Received(0)
 		dst.Expect(0, src.Bytes())

@@ -8,6 +8,7 @@ import (
 var windowTests = []test{
 	aWindowGrantsOnlyItsRangeAndRights, aWindowsKeyCanBeRevoked, aType1WindowServesItsDomainAndAType2ItsQueuePair,
 	aType2WindowTakesAKeyAndOffsets, aSendRightAfterABindMayCarryItsKey, badBindsFail, onlyAType2WindowCanBeInvalidated,
+	aRetriedSendDoesNotRepeatTheBindsBehindIt,
 }
 
 const windowAt, windowLen = 64, 128
@@ -192,6 +193,9 @@ func badBindsFail(t *rig.T) {
 		{"type 1 from zero", "type", verbs.MWType1, func(_ *window, bind *verbs.Bind) { bind.ZeroBased = true }},
 		{"closed window", "closed", verbs.MWType1, func(w *window, _ *verbs.Bind) { w.t.Must(w.mw.Close()) }},
 		{"closed region", "closed|deregistered", verbs.MWType2, func(w *window, _ *verbs.Bind) { w.t.Must(w.region.Deregister()) }},
+		{"local rights", saysRight, verbs.MWType1, func(_ *window, bind *verbs.Bind) { bind.Access = rig.AllAccess }},
+		{"type 1 with a key", saysKey, verbs.MWType1, func(w *window, bind *verbs.Bind) { bind.RKey = w.mw.RKey() ^ 1 }},
+		{"type 2 empty", "empty", verbs.MWType2, func(_ *window, bind *verbs.Bind) { bind.Buf = nil }},
 		{"still bound", "bound", verbs.MWType2, func(w *window, bind *verbs.Bind) { w.bind(*bind) }},
 		{"another's key", saysKey, verbs.MWType2, func(w *window, bind *verbs.Bind) { bind.RKey = w.region.RKey() }},
 	} {
@@ -228,4 +232,19 @@ func onlyAType2WindowCanBeInvalidated(t *rig.T) {
 		t.WantText(t.Next(w.b.SendCQ).Err, saysKey)
 		w.b.WantState(verbs.StateError)
 	}
+}
+
+func aRetriedSendDoesNotRepeatTheBindsBehindIt(t *rig.T) {
+	w := boundWindow(t, verbs.MWType2)
+	w.b.Post(verbs.SendWR{ID: 5}, verbs.SendWR{ID: 6, Op: verbs.OpLocalInvalidate, RKey: w.key})
+	key, err := w.b.QP.PostBind(w.mw, w.region.MR, w.usual())
+	t.Must(err)
+	awaitRNR(t, w.b, w.a)
+	t.Quiet(w.b.SendCQ)
+	w.a.Recv(0, nil)
+	for _, id := range []uint64{5, 6, w.usual().ID} {
+		w.b.Sent(id)
+	}
+	w.key = key
+	w.wantWritable(w.write(w.a, 0, 8), 0)
 }
