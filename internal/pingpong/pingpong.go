@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"github.com/weft-rdma/weft/internal/control"
+	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/watchdog"
 	"github.com/weft-rdma/weft/verbs"
 )
@@ -155,12 +156,11 @@ func (s *session) setUp(ctx context.Context, q *queues) (r *rally, connectErr er
 // routable gives a GID to endpoints on another host that came without. A LID holds
 // only the low bits of an address, which do not lead out of the subnet.
 func (s *session) routable(remote []verbs.Endpoint) []verbs.Endpoint {
-	host := verbs.GIDOf(control.Host(s.conn.RemoteAddr()))
-	hostLID := 1 + (uint16(host[14])<<8|uint16(host[15]))&0x7FFF
+	host := control.Host(s.conn.RemoteAddr())
 	routed := append([]verbs.Endpoint(nil), remote...)
 	for i, e := range routed {
-		if s.config.Addr != "" && e.GID == (verbs.GID{}) && e.LID == hostLID {
-			routed[i].GID = host
+		if s.config.Addr != "" && e.GID == (verbs.GID{}) && e.LID == provider.LIDOf(host) {
+			routed[i].GID = verbs.GIDOf(host)
 		}
 	}
 	return routed

@@ -1,6 +1,7 @@
 package provider
 
 import (
+	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"strconv"
@@ -59,6 +60,15 @@ type GID [16]byte
 
 // GIDOf returns the GID that holds an IP address.
 func GIDOf(ip netip.Addr) GID { return ip.As16() }
+
+// LastIPLID is the highest LID that [LIDOf] returns.
+const LastIPLID = 0x8000
+
+// LIDOf returns the LID of a software device that has an IP address: 1 plus its low 15 bits.
+func LIDOf(ip netip.Addr) uint16 {
+	bytes := ip.As16()
+	return 1 + binary.BigEndian.Uint16(bytes[14:])%LastIPLID
+}
 
 // Addr returns the GID as an IP address.
 func (g GID) Addr() netip.Addr { return netip.AddrFrom16(g).Unmap() }

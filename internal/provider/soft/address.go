@@ -18,7 +18,7 @@ const vendorID = 0x025746
 
 // LIDs up to lastIPLID stand for IP addresses, and the other unicast ones for hosts that have none.
 const (
-	lastIPLID      = 0x8000
+	lastIPLID      = provider.LastIPLID
 	lastUnicastLID = 0xBFFF
 )
 
@@ -49,14 +49,9 @@ func newIdentity(ip netip.Addr) identity {
 	id.hostLID = lastIPLID + 1 + uint16(id.host%(lastUnicastLID-lastIPLID))
 	binary.BigEndian.PutUint64(id.hostGID[8:], id.guid)
 	if id.lid, id.gid = id.hostLID, id.hostGID; ip.IsValid() {
-		id.lid, id.gid = lidOf(ip), provider.GIDOf(ip)
+		id.lid, id.gid = provider.LIDOf(ip), provider.GIDOf(ip)
 	}
 	return id
-}
-
-func lidOf(ip netip.Addr) uint16 {
-	bytes := ip.As16()
-	return 1 + binary.BigEndian.Uint16(bytes[14:])&(lastIPLID-1)
 }
 
 // neighbour returns the address near ours that has the given LID.
@@ -87,7 +82,7 @@ func (d *device) resolve(dest provider.AHAttr) (netip.Addr, error) {
 		ip = id.neighbour(dest.LID)
 	default:
 		own, _ := sock.LocalAddrs()
-		if slices.ContainsFunc(own, func(a netip.Addr) bool { return lidOf(a) == dest.LID }) {
+		if slices.ContainsFunc(own, func(a netip.Addr) bool { return provider.LIDOf(a) == dest.LID }) {
 			return d.ownHost()
 		}
 		return ip, invalid("LID %#x is on another host; to reach it, set WEFT_ADDR to an address of this one", dest.LID)
