@@ -5,11 +5,15 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"time"
 
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/internal/wire/mpa"
 )
+
+// rejectLinger is how long a peer that is not Weft gets to close after a reject.
+const rejectLinger = time.Second
 
 // Listen listens for the connections to give to [ReadRequest]. The unspecified
 // IPv6 address stands for both families.
@@ -95,9 +99,23 @@ func pickSignal(offered mpa.Signals) mpa.Signals {
 
 // Reject turns the request down, and closes the connection.
 func (c *Conn) Reject(privateData []byte) error {
-	defer c.Close()
-	if err := checkPrivateData(privateData); err != nil {
-		return err
+	err := checkPrivateData(privateData)
+	if err == nil {
+		err = c.write(c.reply(mpa.Reject, privateData).Append(mpa.Reply, nil))
 	}
-	return c.write(c.reply(mpa.Reject, privateData).Append(mpa.Reply, nil))
+	if err != nil || c.Native {
+		c.Close()
+	} else {
+		go c.closeAfterPeer()
+	}
+	return err
+}
+
+// closeAfterPeer lets the peer close first. Linux's siw never reads a reply that
+// reaches it together with the FIN, and would lose a reject's private data.
+func (c *Conn) closeAfterPeer() {
+	defer c.Close()
+	if c.tcp.SetReadDeadline(time.Now().Add(rejectLinger)) == nil {
+		_, _ = c.tcp.Read(make([]byte, 1)) // whatever comes, it is time to close
+	}
 }

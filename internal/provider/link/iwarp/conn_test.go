@@ -11,6 +11,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
@@ -241,5 +242,17 @@ func TestUnspecifiedAddressChoosesTheFamilies(t *testing.T) {
 			t.Errorf("%v became %v", addr, bound)
 		}
 		must(sock.DialTCP(t.Context(), netip.Addr{}, netip.AddrPortFrom(netip.MustParseAddr("127.0.0.1"), bound.Port()))).Close()
+	}
+}
+
+func TestRejectLetsAForeignPeerCloseFirst(t *testing.T) {
+	peer, conn, err := rawRequest(t, provider.SpaceTCP, request("10 02 0004 0001 0001"))
+	check(err)
+	start := time.Now()
+	check(conn.Reject([]byte{9}))
+	peer.expect(reply("70 02 0005 0000 0000 09"))
+	peer.expectEOF()
+	if waited := time.Since(start); waited < rejectLinger {
+		t.Errorf("the connection was closed after %v, while the peer had it open", waited)
 	}
 }
