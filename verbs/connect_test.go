@@ -66,7 +66,7 @@ func FuzzEndpointUnmarshalText(f *testing.F) {
 func TestAPostedReceiveEndsTheRNRWaitAtOnce(t *testing.T) {
 	rig.OnEach(t, eachLink, func(t *rig.T) {
 		a, b := t.RC(func(attr *verbs.QPAttr) { attr.MinRNRTimer = 0 })
-		for id := range uint64(100) {
+		for id := range uint64(200) {
 			before := a.Device.Counters().RNRNaksReceived
 			a.Post(verbs.SendWR{ID: id})
 			t.Eventually("the Send finds no receive", func() bool { return a.Device.Counters().RNRNaksReceived > before })

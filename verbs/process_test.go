@@ -185,11 +185,15 @@ func startWriter(t *rig.T) (*process, *session) {
 
 func TestDeregisterStopsAnotherProcessesWrites(t *testing.T) {
 	rig.OnEach(t, byHand, func(t *rig.T) {
-		child, s := startWriter(t)
-		t.Must(s.region.Deregister())
-		copy(s.region.Bytes(), s.region.Model())
-		child.finishes()
-		s.region.Check()
+		for round := range 8 { // in some, this end has yet to finish its side of the handshake
+			t.Run(fmt.Sprint(round), func(t *rig.T) {
+				child, s := startWriter(t)
+				t.Must(s.region.Deregister())
+				s.region.Mark()
+				child.finishes()
+				s.region.WantMarks(true)
+			})
+		}
 	})
 }
 
@@ -207,14 +211,14 @@ func TestDeregisterDoesNotTrustAStoppedWriter(tt *testing.T) {
 	child.stop()
 	err := s.region.Deregister()
 	if err == nil { // it stopped between two copies
-		copy(s.region.Bytes(), s.region.Model())
+		s.region.Mark()
 	} else {
 		t.WantError(err, verbs.ErrBusy, fmt.Sprint(child.cmd.Process.Pid))
 	}
 	t.Must(child.cmd.Process.Signal(syscall.SIGCONT))
 	child.finishes()
 	if err == nil {
-		s.region.Check()
+		s.region.WantMarks(true)
 	} else {
 		t.Must(s.region.Deregister())
 	}

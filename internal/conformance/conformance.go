@@ -1,6 +1,6 @@
 // Package conformance checks that a device behaves as the InfiniBand Architecture
-// (volume 1, chapters 9 to 11) and libibverbs' manual say an adapter does. It uses
-// the public API alone, so every device and link runs the same suite: call [Run].
+// and libibverbs' manual say an adapter does. It uses the public API alone, so
+// every device and link runs the same suite: call [Run].
 package conformance
 
 import (

@@ -135,7 +135,7 @@ func solicitedOnlyWakesForSolicitedMessagesAndErrors(t *rig.T) {
 	}
 	wantNotified(t, a.SendCQ, false)
 
-	// IBA 11.4.2.2: a request for any completion overrides one for solicited ones, in either order.
+	// A request for any completion overrides one for solicited ones, in either order.
 	t.Must(b.RecvCQ.Arm(false))
 	t.Must(b.RecvCQ.Arm(true))
 	deliver(a, b, 0, 1)

@@ -33,7 +33,7 @@ func aDatagramLandsAtByte40(t *rig.T) {
 	}
 }
 
-// wantGRH checks the header of IBA 5.2.2.
+// wantGRH checks a global route header, which is laid out as IPv6's.
 func wantGRH(t *rig.T, wc verbs.WC, grh []byte, from, to verbs.GID) {
 	t.Helper()
 	const version, nextHeader = 6, 0x1B

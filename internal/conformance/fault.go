@@ -218,7 +218,7 @@ func aFailureSparesOtherQueuePairs(t *rig.T) {
 	d.Reaches(c)
 }
 
-// IBA 9.7.5.2: a responder answers the requests before the one that it turns down.
+// A responder answers the requests before the one that it turns down.
 func readsBeforeABadRequestSucceed(t *rig.T) {
 	for _, size := range smallAndLarge {
 		a, b := usedPair(t)

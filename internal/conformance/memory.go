@@ -1,10 +1,10 @@
 package conformance
 
 import (
-	"bytes"
 	"math"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -125,39 +125,49 @@ func overlappingRegionsHaveTheirOwnKeys(t *rig.T) {
 	dst.Expect(0, src.Bytes())
 }
 
+// A copy that is under way is a small target, hence the rounds.
 func noRequestReachesADeregisteredRegion(t *rig.T) {
-	for _, op := range []verbs.Opcode{verbs.OpWrite, verbs.OpRead, verbs.OpFetchAdd} {
-		for _, size := range smallAndLarge {
-			if op != verbs.OpFetchAdd || size == 8 {
-				deregisterUnderAStream(t, op, size)
-			}
+	near, far := t.Host(), t.Host()
+	for _, stream := range []struct {
+		op           verbs.Opcode
+		size, rounds int
+	}{
+		{verbs.OpWrite, 30 * kib, 60}, {verbs.OpWrite, mib, 6}, {verbs.OpRead, 30 * kib, 20}, {verbs.OpRead, mib, 6}, {verbs.OpFetchAdd, 8, 5},
+	} {
+		for range stream.rounds {
+			a, b := near.End(verbs.QPConfig{}), far.End(verbs.QPConfig{})
+			t.Connect(a, b)
+			deregisterUnderAStream(t, a, b, stream.op, stream.size)
 		}
 	}
 }
 
-func deregisterUnderAStream(t *rig.T, op verbs.Opcode, size int) {
-	a, b := usedPair(t)
+func deregisterUnderAStream(t *rig.T, a, b *rig.End, op verbs.Opcode, size int) {
+	const depth = 16
 	local, remote := a.Buffer(size), b.Buffer(size)
 	wr := remote.Request(op, 0, local.All())
 	wr.Operand = 1
 	a.Do(wr)
-	secret := rig.Noise(size)
+	var done atomic.Int64
 	t.Together(func() {
-		a.Post(wr, wr, wr)
-		wc := t.Next(a.SendCQ)
-		for ; wc.Err == nil; wc = t.Next(a.SendCQ) {
+		for posted := 1; ; posted++ {
+			if a.Post(wr); posted < depth {
+				continue
+			}
+			if wc := t.Next(a.SendCQ); wc.Err != nil {
+				t.WantError(wc.Err, verbs.StatusRemoteAccess)
+				return
+			}
 			t.Must(t.Context().Err())
-			a.Post(wr)
+			done.Add(1)
 		}
-		t.WantError(wc.Err, verbs.StatusRemoteAccess)
 	}, func() {
-		t.Eventually("the stream flows", func() bool { c := a.Device.Counters(); return c.Writes+c.Reads+c.Atomics > 8 })
+		t.Eventually("the stream flows", func() bool { return done.Load() > 0 })
 		t.Must(remote.Deregister())
-		copy(remote.Bytes()[size-8:], secret[size-8:]) // first where a copy under way has yet to come
-		copy(remote.Bytes(), secret)
+		remote.Mark()
 	})
-	remote.Expect(0, secret)
-	t.Want(!bytes.Equal(local.Bytes()[size-8:], secret[size-8:]), "a %v of %d bytes saw memory after Deregister", op, size)
+	remote.WantMarks(true)
+	local.WantMarks(false)
 }
 
 func aPostedReceiveDoesNotOutliveItsRegion(t *rig.T) {

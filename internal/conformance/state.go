@@ -21,7 +21,7 @@ const (
 )
 
 // steps holds the attributes of the transitions to INIT, RTR and RTS: those that
-// ibv_modify_qp(3) requires, and those that IBA 11.2.4.2 makes optional.
+// ibv_modify_qp(3) requires, and those that are optional.
 var steps = map[verbs.QPType][3]struct{ required, optional verbs.AttrMask }{
 	verbs.RC: {
 		{portAttrs | verbs.AttrAccess, 0},

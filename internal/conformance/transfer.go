@@ -125,7 +125,7 @@ func everyOpcodeMovesEverySize(t *rig.T) {
 	}
 }
 
-// emptyRequests relies on IBA C9-88: the key and address of an empty Write or Read are not checked.
+// emptyRequests relies on the rule that the key and address of an empty Write or Read are not checked.
 func emptyRequests(t *rig.T, a, b *rig.End) {
 	t.Helper()
 	for _, op := range dataOps {

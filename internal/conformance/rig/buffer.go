@@ -124,3 +124,26 @@ func (b *Buffer) Check() {
 	}
 	b.t.Want(false, "the region changed while it was being checked")
 }
+
+const (
+	mark       = "revoked!"
+	markStride = 4096
+)
+
+// Mark writes a word into each page of the region. It goes backwards and is quick,
+// so it gets ahead of a copy that is under way, which then destroys or carries marks.
+func (b *Buffer) Mark() {
+	for memory, at := b.Bytes(), len(b.Bytes())-len(mark); at >= 0; at -= markStride {
+		copy(memory[at:], mark)
+	}
+}
+
+// WantMarks checks that the region has all the marks, or none.
+func (b *Buffer) WantMarks(all bool) {
+	b.t.Helper()
+	for memory, at := b.Bytes(), len(b.Bytes())-len(mark); at >= 0; at -= markStride {
+		if (string(memory[at:][:len(mark)]) == mark) != all {
+			b.t.Want(false, "a request reached byte %d of %d after the region was revoked", at, len(memory))
+		}
+	}
+}

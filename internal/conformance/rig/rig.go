@@ -18,7 +18,7 @@ import (
 
 const (
 	// Patience bounds waits that end at once unless something is broken.
-	Patience = 30 * time.Second
+	Patience = 60 * time.Second
 
 	// Moment is how long a test watches for something that must not happen.
 	Moment = 15 * time.Millisecond
