@@ -124,8 +124,6 @@ func (l *Link) lost(err error) *ending {
 
 // finish tells the owner that the link has ended, and winds it up.
 func (l *Link) finish(end *ending) {
-	l.engine.Running.Add(1) // the owner may close the engine as soon as it is told
-	defer l.engine.Running.Done()
 	l.in.ended = true
 	(*receiver)(l).Unwatch()
 	if end.breach {
@@ -133,6 +131,10 @@ func (l *Link) finish(end *ending) {
 	}
 	l.mu.Lock()
 	l.out.muted = true
+	// The owner may close the engine as soon as it is told. The lock orders this
+	// with a Detach, and so with the engine's wait that follows one.
+	l.engine.Running.Add(1)
+	defer l.engine.Running.Done()
 	l.mu.Unlock()
 	l.owner.Broken(l, &end.Break)
 	l.Detach(l.owner)
