@@ -9,10 +9,12 @@ import (
 	"testing"
 
 	"github.com/weft-rdma/weft/test/interop/internal/rdsagent"
+	"github.com/weft-rdma/weft/test/interop/internal/verbsagent"
 	"github.com/weft-rdma/weft/test/interop/lab"
 )
 
 func TestMain(m *testing.M) {
 	rdsagent.Main()
+	verbsagent.Main()
 	os.Exit(lab.Main(m))
 }

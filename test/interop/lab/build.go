@@ -3,9 +3,11 @@
 package lab
 
 import (
+	"context"
 	"os"
 	"path"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -23,4 +25,24 @@ func Build(t testing.TB, pkg string) string {
 		t.Fatal(err)
 	}
 	return exe
+}
+
+// BuildC is [Build] for a C file, which is named from the module's root.
+func BuildC(t testing.TB, source string, libraries ...string) string {
+	t.Helper()
+	root, err := moduleRoot()
+	if err != nil {
+		t.Fatal(err)
+	}
+	exe := filepath.Join(t.TempDir(), strings.TrimSuffix(path.Base(source), ".c"))
+	argv := []string{"gcc", "-O1", "-Wall", "-Wextra", "-Werror", "-o", exe, filepath.Join(root, source)}
+	if _, err := output(command(t.Context(), append(argv, libraries...)...)); err != nil {
+		t.Fatal(err)
+	}
+	return exe
+}
+
+func moduleRoot() (string, error) {
+	dir, err := output(command(context.Background(), "go", "list", "-m", "-f={{.Dir}}", module))
+	return strings.TrimSpace(dir), err
 }

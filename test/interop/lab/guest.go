@@ -10,7 +10,6 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -65,13 +64,13 @@ func boot() (*Lab, error) {
 		return nil, errors.New("TestMain must call lab.Main")
 	}
 	ctx := context.Background() // building the image takes as long as the network makes it
-	dir, err := output(command(ctx, "go", "list", "-tags=interop", "-f={{.Dir}}", module+"/test/interop/lab"))
+	root, err := moduleRoot()
 	if err != nil {
 		return nil, err
 	}
 	name := fmt.Sprint("test-", os.Getpid())
 	script := func(verb string) []string {
-		return []string{"env", "WEFT_PEER=" + name, filepath.Join(strings.TrimSpace(dir), "linux-peer"), verb}
+		return []string{"env", "WEFT_PEER=" + name, filepath.Join(root, "test/interop/lab/linux-peer"), verb}
 	}
 	down, err := atExit(script("down")...)
 	if err != nil {
