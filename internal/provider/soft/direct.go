@@ -28,7 +28,8 @@ func (q *qp) updateGate(open bool) {
 	if board == nil || q.channel == nil {
 		return
 	}
-	if !open || q.attr.State < provider.StateRTR {
+	// Until the channel is up here, Deregister would not see the peer's copies.
+	if !open || q.attr.State < provider.StateRTR || !q.channel.Up() {
 		board.CloseGate(q.index())
 		return
 	}
@@ -37,6 +38,13 @@ func (q *qp) updateGate(open bool) {
 		access &= provider.RemoteWrite
 	}
 	board.OpenGate(q.index(), ticket(q.typ, q.attr.DestQPN, q.attr.RecvPSN), access, q.domain)
+}
+
+// ChannelUp implements [shm.Owner].
+func (q *qp) ChannelUp() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.updateGate(true)
 }
 
 type directOutcome uint8

@@ -2,6 +2,8 @@ package shm
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -27,6 +29,18 @@ const (
 
 // flagAttended, on a ring, means that its reader is polling it.
 const flagAttended = 1
+
+// An Owner is a queue pair.
+type Owner interface {
+	link.Owner
+
+	// ChannelUp says that a channel that was connecting when the owner attached is up.
+	ChannelUp()
+
+	// TakeSends is a run of [Channel.PeekSend] and [Channel.DropSend], in place of
+	// Enter, Receive and Leave. It returns their number, which may be 0.
+	TakeSends(r *link.Round, from *Channel) int
+}
 
 type phase uint32
 
@@ -56,14 +70,14 @@ type Channel struct {
 	receiver
 
 	mu       sync.Mutex // taken after an owner's lock
-	attached map[link.Owner]struct{}
+	attached map[link.Owner]Owner
 	cause    string // why it is dead
 	diedAt   time.Duration
 	gone     chan struct{} // closed once end has finished
 }
 
 func (h *Hub) newChannel(slot int) *Channel {
-	c := &Channel{hub: h, slot: slot, attached: map[link.Owner]struct{}{}, gone: make(chan struct{})}
+	c := &Channel{hub: h, slot: slot, attached: map[link.Owner]Owner{}, gone: make(chan struct{})}
 	c.source = h.engine.NewSource(c, false)
 	c.tidy = clock.StoppedTimer(c.tidyUp)
 	c.stall = clock.StoppedTimer(c.giveUpOnDatagrams)
@@ -95,7 +109,18 @@ func (c *Channel) start() {
 		go c.end("epoll refused its socket: " + err.Error())
 	}
 	c.hub.engine.Later(c.source)
+	c.mu.Lock()
+	owners := slices.Collect(maps.Values(c.attached))
+	c.mu.Unlock()
+	c.hub.engine.Running.Go(func() {
+		for _, owner := range owners {
+			owner.ChannelUp()
+		}
+	})
 }
+
+// Up reports whether both ends have finished the handshake, and the channel has not ended.
+func (c *Channel) Up() bool { return c.is(up) }
 
 // Traits implements [link.Link].
 func (c *Channel) Traits() link.Traits { return link.Traits{Name: "shm", Native: true} }
@@ -130,13 +155,13 @@ func (c *Channel) Drained() bool {
 }
 
 // attach fails if the channel is dead.
-func (c *Channel) attach(owner link.Owner) bool {
+func (c *Channel) attach(owner Owner) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.is(dead) {
 		return false
 	}
-	c.attached[owner] = struct{}{}
+	c.attached[owner] = owner
 	return true
 }
 

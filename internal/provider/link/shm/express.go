@@ -11,15 +11,6 @@ import (
 // plain Send. It takes a third of the instructions of a [link.Packet], and either
 // end may use it or not.
 
-// An Owner is a queue pair that can take such Sends by itself.
-type Owner interface {
-	link.Owner
-
-	// TakeSends is a run of [Channel.PeekSend] and [Channel.DropSend], in place of
-	// Enter, Receive and Leave. It returns their number, which may be 0.
-	TakeSends(r *link.Round, from *Channel) int
-}
-
 // MaxSmallSend is the length of the longest such Send.
 const MaxSmallSend = 511
 

@@ -136,7 +136,7 @@ func (h *Hub) vacate(c *Channel, was phase) {
 
 // Attach returns the channel to a slot, which may still be connecting, and tells
 // owner if it ends. It never blocks.
-func (h *Hub) Attach(slot int, owner link.Owner) (*Channel, error) {
+func (h *Hub) Attach(slot int, owner Owner) (*Channel, error) {
 	for {
 		c, err := h.connect(slot)
 		if err != nil || c.attach(owner) {
