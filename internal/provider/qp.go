@@ -148,7 +148,7 @@ func (m AttrMask) String() string {
 }
 
 // Required returns the attributes that take a queue pair one step up, to INIT,
-// RTR or RTS (IBA vol. 1, table 91).
+// RTR or RTS.
 func Required(t QPType, to State) AttrMask {
 	const path = AttrDest | AttrDestQPN | AttrMTU | AttrRecvPSN
 	return AttrState | [...][StateRTS + 1]AttrMask{

@@ -46,10 +46,27 @@ func (w *Writer) reserveAny(size int) ([]byte, bool) {
 func (w *Writer) Publish() {
 	next := w.reservedNext
 	w.clearLookAlike(next)
-	spin.StoreRelease(w.advance(w.reserved, next))
+	word, value := w.advance(w.reserved, next)
+	if w.withholding {
+		w.withholding, w.withheldAt, word = false, word, &w.withheld
+	}
+	spin.StoreRelease(word, value)
 	w.published++
 	if w.publishedEnd = next; w.smallUntil == 0 {
 		w.prepareSmall(next, w.reserved)
+	}
+}
+
+// Withhold hides the messages that are published from now until [Writer.Reveal]. A
+// reader on the writer's heels pulls each cache line away while it is being written,
+// which between far cores costs three quarters of the rate.
+func (w *Writer) Withhold() { w.withholding = true }
+
+// Reveal ends Withhold. Call [Writer.Commit] afterwards.
+func (w *Writer) Reveal() {
+	if w.withholding = false; w.withheldAt != nil {
+		spin.StoreRelease(w.withheldAt, w.withheld.Load())
+		w.withheldAt = nil
 	}
 }
 

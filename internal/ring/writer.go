@@ -28,6 +28,10 @@ type Writer struct {
 	reservedNext uint64 // and the position after it
 	published    uint64 // by Publish
 	publishedEnd uint64 // the position after the last of those
+
+	withholding bool          // the next record
+	withheld    atomic.Uint64 // the word that will publish it
+	withheldAt  *atomic.Uint64
 }
 
 // NewWriter returns the writer of a ring in mem, which starts out zeroed.

@@ -19,6 +19,10 @@ const (
 	// If callers left one-sided requests waiting, their program watches memory
 	// between polls, and gets no claim for this long.
 	shyTime = 250 * time.Millisecond
+
+	// While an input holds packets, acknowledgements wait for so many completions. Each
+	// costs a system call, but the sender must not run dry.
+	ackEvery = 512
 )
 
 // An Input is the receiving half of a link. Its methods are called with its source's lock held.
@@ -64,6 +68,9 @@ func (r *Round) Source() *Source { return r.source }
 // its program's answer will carry it. If so, its Acknowledge is called at the next poll.
 func (r *Round) Defer(owner Owner) bool {
 	s := r.source
+	if s.owedCount > 0 && s.owed[s.owedCount-1] == owner {
+		return s.claimed
+	}
 	if !s.claimed || s.owedCount == len(s.owed) {
 		return false
 	}
@@ -89,6 +96,7 @@ type Source struct {
 	findsFrom time.Duration
 	shyUntil  time.Duration
 	owedCount int
+	owedFor   int // completions handed out since the last acknowledgements
 	owed      [8]Owner
 }
 
@@ -133,12 +141,13 @@ func (s *Source) Poll(r *Round) (found bool) {
 }
 
 func (s *Source) drain(r *Round) (found bool) {
-	if s.owedCount > 0 && !s.buffered {
+	if s.owedCount > 0 && (!s.buffered || s.owedFor >= ackEvery) {
 		s.acknowledge()
 	}
 	r.source = s
 	if found, s.buffered = s.input.Drain(noescape.Pointer(r)); found {
 		s.rounds.Add()
+		s.owedFor += r.N
 	}
 	return found
 }
@@ -148,7 +157,7 @@ func (s *Source) acknowledge() {
 		owner.Acknowledge()
 		s.owed[i] = nil
 	}
-	s.owedCount = 0
+	s.owedCount, s.owedFor = 0, 0
 }
 
 func (s *Source) considerClaim() {

@@ -2,7 +2,9 @@ package soft
 
 import (
 	"encoding/binary"
+	"time"
 
+	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
 	"github.com/weft-rdma/weft/internal/provider/link/shm"
@@ -93,6 +95,10 @@ func (q *qp) useTarget(w *sendWQE) directOutcome {
 		}
 	}
 	q.endBatch()
+	if !mapped && w.length >= worthWaitingFrom {
+		q.kernel.begin(q.channel)
+		defer q.kernel.end()
+	}
 	var storage [maxSGE][]byte
 	parts, ok := q.parts(storage[:0], w)
 	switch {
@@ -118,6 +124,25 @@ func (q *qp) useTarget(w *sendWQE) directOutcome {
 	}
 	return copied
 }
+
+const inviteEvery = 5 * time.Millisecond
+
+// kernelCopies notices a stream of large copies by the kernel. The ring moves three
+// times as much, but only if the peer has a processor free, which it shows by polling.
+type kernelCopies struct {
+	began, ended, nextInvitation time.Duration
+}
+
+func (k *kernelCopies) begin(c *shm.Channel) {
+	now := clock.Now()
+	if streaming := now-k.ended < (k.ended-k.began)/2; streaming && now >= k.nextInvitation {
+		k.nextInvitation = now + inviteEvery
+		c.Invite()
+	}
+	k.began = now
+}
+
+func (k *kernelCopies) end() { k.ended = clock.Now() }
 
 // mindEarlier decides for a request that follows some which the peer may not have carried out.
 func (q *qp) mindEarlier(w *sendWQE) (outcome directOutcome, blocked bool) {

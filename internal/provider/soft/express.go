@@ -8,7 +8,7 @@ import (
 )
 
 // This file has short cuts for the requests whose whole cost is in this package:
-// small Sends and mapped Writes of one buffer, on RC within a host, when nothing is
+// small Sends and mapped Writes of one buffer, on RC between Weft peers, when nothing is
 // amiss. Each takes a third of the instructions of the general path. It decides
 // nothing: whatever is unusual or wrong it leaves untouched, for that path.
 
@@ -39,7 +39,7 @@ func (q *qp) learn(k *knownRegion, s sge, need provider.Access, domain uint16) [
 
 // clearRoad reports whether a request that is posted now would start at once.
 func (q *qp) clearRoad() bool {
-	return q.attr.State == provider.StateRTS && q.acked && q.channel != nil &&
+	return q.attr.State == provider.StateRTS && q.acked && q.link != nil &&
 		q.sq.next == q.sq.tail && q.window == 0 && q.replyOffset == 0
 }
 
@@ -65,8 +65,14 @@ func (q *qp) simpleSource(wr *provider.SendWR) []byte {
 // postSends posts and sends the first requests of the list, and returns their number.
 func (q *qp) postSends(list []provider.SendWR) (posted int) {
 	sq, c := &q.sq, q.channel
-	h := shm.SendHeader{Flags: link.HasAck, Path: shm.NewPath(q.num, q.attr.DestQPN), Ack: q.expected}
-	c.Begin()
+	h := shm.SendHeader{Path: shm.NewPath(q.num, q.attr.DestQPN), Ack: q.expected}
+	acks := q.ackRides()
+	if acks {
+		h.Flags = link.HasAck
+	}
+	if q.link.Begin(); len(list) > 1 && c != nil {
+		c.Withhold()
+	}
 	for ; posted < len(list); posted++ {
 		wr := &list[posted]
 		buf := q.simpleSource(wr)
@@ -77,7 +83,7 @@ func (q *qp) postSends(list []provider.SendWR) (posted int) {
 		if h.Seq = q.nextSeq; signalled {
 			h.Flags |= link.WantsAck
 		}
-		if !c.PutSend(h, buf) {
+		if c != nil && !c.PutSend(h, buf) || c == nil && !q.putSend(h, buf) {
 			break
 		}
 		// The rest is done while the message travels.
@@ -95,14 +101,28 @@ func (q *qp) postSends(list []provider.SendWR) (posted int) {
 		q.counters.BytesPosted += uint64(len(buf))
 		sq.tail++
 	}
-	c.End()
+	q.link.End()
 	if posted > 0 {
 		sq.next, sq.started = sq.tail, sq.tail
 		q.counters.Sends += uint64(posted)
-		q.noteAckSent()
-		q.sendCQ.follow(q.input)
+		if q.sendCQ.follow(q.input); acks {
+			q.noteAckSent()
+		}
 	}
 	return posted
+}
+
+// putSend is [shm.Channel.PutSend] for any link.
+func (q *qp) putSend(h shm.SendHeader, buf []byte) bool {
+	p := q.control(link.Send)
+	p.Flags, p.Seq, p.Offset = link.First|h.Flags, h.Seq, 0
+	room, ok := q.link.Reserve(q, p, len(buf))
+	if !ok || len(room) < len(buf) {
+		return false
+	}
+	region.Copy(room, buf)
+	q.link.Commit()
+	return true
 }
 
 // postWrites does the first requests of the list, and returns their number.
@@ -130,16 +150,17 @@ func (q *qp) postWrites(list []provider.SendWR) (posted int) {
 }
 
 // TakeSends implements [shm.Owner].
-func (q *qp) TakeSends(r *link.Round, from *shm.Channel) (count int) {
+func (q *qp) TakeSends(r *link.Round, from *shm.Channel) (count int, oneWay bool) {
 	if polled, _ := r.CQ.(*cq); polled != q.recvCQ {
-		return 0
+		return 0, false
 	}
 	q.mu.Lock()
 	if from == q.channel && q.acked && q.attr.State == provider.StateRTS && q.inProgress == 0 && !q.discarding {
 		count = q.takeSends(r, from)
 	}
+	oneWay, q.postedAtTake = q.postedAtTake == q.sq.tail, q.sq.tail
 	q.Leave(r)
-	return count
+	return count, oneWay
 }
 
 func (q *qp) takeSends(r *link.Round, from *shm.Channel) (count int) {
@@ -168,7 +189,7 @@ func (q *qp) takeSends(r *link.Round, from *shm.Channel) (count int) {
 		}
 		region.Copy(dst, payload)
 		from.DropSend(payload)
-		r.Out[r.N] = provider.WC{ID: w.id, Op: provider.OpRecv, Len: uint32(len(payload)), QPN: q.num, SrcQPN: q.attr.DestQPN}
+		q.succeed(&r.Out[r.N], w.id, provider.OpRecv, uint32(len(payload)))
 		r.N++
 		q.rq.head++
 		q.expected++

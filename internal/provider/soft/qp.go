@@ -29,7 +29,9 @@ type qp struct {
 	requester
 	responder
 
+	// For the short cuts.
 	source, sink knownRegion
+	postedAtTake uint32
 
 	packet    link.Packet // the one being sent
 	batch     link.Link   // the link on which a batch has begun
@@ -261,6 +263,13 @@ func slot(r *link.Round, c *cq) *provider.WC {
 	}
 	r.N++
 	return &r.Out[r.N-1]
+}
+
+// succeed fills in a completion. A composite literal would be built on the stack and
+// then copied, and that copy would stall on the narrow stores before it.
+func (q *qp) succeed(wc *provider.WC, id uint64, op provider.Opcode, length uint32) {
+	wc.ID, wc.Err, wc.Len, wc.Imm, wc.QPN, wc.SrcQPN = id, nil, length, 0, q.num, q.attr.DestQPN
+	wc.SrcLID, wc.Status, wc.Op, wc.Flags = 0, provider.StatusSuccess, op, 0
 }
 
 // push adds a completion to c. If c is broken, the queue pair fails.

@@ -145,4 +145,9 @@ func (q *qp) sendAck() {
 	}
 }
 
+// ackRides reports whether the next request should carry an acknowledgement. In a ring that costs nothing.
+func (q *qp) ackRides() bool {
+	return q.acked && q.ackSent != q.expected && (q.ackOwed || q.channel != nil)
+}
+
 func (q *qp) noteAckSent() { q.ackSent, q.ackOwed, q.ackDue = q.expected, false, false }

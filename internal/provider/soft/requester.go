@@ -42,6 +42,7 @@ type requester struct {
 	readOffset uint32 // how much of its response has come
 
 	detours int // one-sided requests in a row that could have gone directly
+	kernel  kernelCopies
 
 	// The request at next has failed here, and says so once those before it are complete.
 	faultStatus provider.Status
@@ -150,7 +151,7 @@ func (q *qp) transmit(w *sendWQE) bool {
 	case q.acked && !info.answered && (w.flags&provider.Unsignalled == 0 || q.window > 0):
 		flags |= link.WantsAck
 	}
-	if q.acked && q.ackSent != q.expected && (q.ackOwed || q.channel != nil) {
+	if q.ackRides() {
 		flags |= link.HasAck
 	}
 	p.Op, p.Flags, p.Src, p.Dst, p.Seq, p.Ack = info.packet, flags, q.num, q.attr.DestQPN, w.seq, q.expected
@@ -247,10 +248,12 @@ func (q *qp) complete(r *link.Round) {
 			continue
 		}
 		if out := slot(r, q.sendCQ); out != nil {
-			*out = provider.WC{ID: w.id, Op: w.op, Len: w.length, QPN: q.num}
+			q.succeed(out, w.id, w.op, w.length)
 			sq.freed = sq.head + 1
 		} else {
-			w.position = q.push(q.sendCQ, &provider.WC{ID: w.id, Op: w.op, Len: w.length, QPN: q.num}, false)
+			var wc provider.WC
+			q.succeed(&wc, w.id, w.op, w.length)
+			w.position = q.push(q.sendCQ, &wc, false)
 		}
 	}
 }

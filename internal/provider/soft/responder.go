@@ -263,8 +263,8 @@ func (q *qp) completeReceive(r *link.Round, p *link.Packet, op provider.Opcode, 
 	if out == nil {
 		wc = &queued
 	}
-	*wc = provider.WC{ID: w.id, Op: op, Flags: flags, Len: q.placed, QPN: q.num, SrcQPN: q.attr.DestQPN}
-	if flags&(provider.WithImm|provider.WithInvalidate) != 0 {
+	q.succeed(wc, w.id, op, q.placed)
+	if wc.Flags = flags; flags&(provider.WithImm|provider.WithInvalidate) != 0 {
 		wc.Imm = p.Imm
 	}
 	if p.Op == link.Datagram {

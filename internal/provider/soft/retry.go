@@ -29,7 +29,7 @@ type retrier struct {
 	dueAt time.Duration // 0 while the timer is not in use
 }
 
-// rnrDelay decodes MinRNRTimer (IBA vol. 1, table 45).
+// rnrDelay decodes MinRNRTimer.
 func rnrDelay(code uint8) time.Duration {
 	const unit = 10 * time.Microsecond
 	switch code %= 32; {

@@ -11,7 +11,7 @@ import (
 )
 
 // transition returns the attributes that a change of state requires and allows
-// (IBA vol. 1, table 91, less alternate paths), and whether it exists.
+// (as in Linux's qp_state_table, less alternate paths), and whether it exists.
 func transition(t provider.QPType, from, to provider.State) (required, optional provider.AttrMask, ok bool) {
 	const (
 		reset, init, rtr, rts = provider.StateReset, provider.StateInit, provider.StateRTR, provider.StateRTS

@@ -59,12 +59,25 @@ func ParseFPDU(b []byte) (ulpdu, rest []byte, err error) {
 func Open(b []byte) []byte { return append(b, 0, 0) }
 
 // Seal finishes the FPDU that was opened at b[start:]. It allocates only if b lacks room.
-func Seal(b []byte, start int) []byte {
+func Seal(b []byte, start int) []byte { return appendCRC(Pad(b, start), start) }
+
+// Pad is [Seal] without the CRC, for which the caller leaves four more bytes to [Checksum].
+func Pad(b []byte, start int) []byte {
 	be.PutUint16(b[start:], uint16(len(b)-start-LengthLen))
 	for (len(b)-start)%4 != 0 {
 		b = append(b, 0)
 	}
-	return appendCRC(b, start)
+	return b
+}
+
+// Checksum fills in the CRCs of a run of whole FPDUs. Doing that at once after
+// writing a small one would wait for the stores, and take three times as long.
+func Checksum(b []byte) {
+	for len(b) > 0 {
+		n := NextLen(b)
+		appendCRC(b[:n-crcLen], 0)
+		b = b[n:]
+	}
 }
 
 func appendCRC(b []byte, start int) []byte {

@@ -22,7 +22,7 @@ type position struct {
 type frames struct {
 	bytes []byte
 
-	// The FPDU with the payload lies here. It is sealed once that is filled in.
+	// The FPDU with the payload lies here. It is padded once that is filled in.
 	openStart, openEnd int
 
 	next   position // once they are sent

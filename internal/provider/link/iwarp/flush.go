@@ -1,6 +1,10 @@
 package iwarp
 
-import "fmt"
+import (
+	"fmt"
+
+	"github.com/weft-rdma/weft/internal/wire/mpa"
+)
 
 // A flusher is a link as a task for the engine.
 type flusher Link
@@ -13,6 +17,8 @@ func (l *Link) write() bool {
 	if o.closing || o.buf.len() == 0 {
 		return false
 	}
+	mpa.Checksum(o.buf.bytes()[o.buf.len()-o.unsummed:])
+	o.unsummed = 0
 	n, err := l.tcp.Send(o.buf.bytes())
 	if err != nil {
 		l.cut(err)
@@ -96,7 +102,7 @@ func (l *Link) cut(failure error) {
 	if o.failure == nil {
 		o.failure = failure
 	}
-	o.muted, o.buf.start = true, o.buf.end
+	o.muted, o.buf.start, o.unsummed = true, o.buf.end, 0
 	l.setStalled(false)
 	l.tcp.Cut()
 }

@@ -16,8 +16,8 @@ import (
 // A packet goes through these stages:
 //
 //	send.go     Reserve finds room in the output buffer
-//	encode.go   and puts headers around it; Commit adds the CRC
-//	flush.go    the buffer is written, at once or a little later
+//	encode.go   and puts headers around it
+//	flush.go    the buffer gets its CRCs and is written, at once or a little later
 //	receive.go  Drain reads, and checks the CRC
 //	decode.go   the headers are checked, and become a packet for the owner
 type Link struct {

@@ -13,7 +13,7 @@ const (
 	// Packets of less than smallPacket are written once smallGather bytes wait. Their
 	// cost is in handling them, so the receiver should not be kept waiting for more.
 	smallPacket = 1 << 10
-	smallGather = 32 << 10
+	smallGather = 63 << 10 // just under one of the kernel's segments
 
 	// A payload is not split to fill a write if the piece would be less than this.
 	minPiece  = 4 << 10
@@ -31,6 +31,7 @@ type output struct {
 	encoder    encoder
 	maxPayload int
 	reserved   frames
+	unsummed   int // bytes at the end of buf whose FPDUs may lack their CRCs
 
 	batchBytes int
 	urgent     bool // the peer is waiting for something in this batch
@@ -107,10 +108,11 @@ func (l *Link) Commit() {
 		return
 	}
 	if f.openEnd > 0 {
-		mpa.Seal(f.bytes[:f.openEnd], f.openStart)
+		mpa.Pad(f.bytes[:f.openEnd], f.openStart)
 	}
 	o.buf.end += len(f.bytes)
 	o.batchBytes += len(f.bytes)
+	o.unsummed += len(f.bytes)
 	o.encoder.position = f.next
 	o.urgent, o.muted = o.urgent || f.urgent, f.fatal
 	f.bytes = nil

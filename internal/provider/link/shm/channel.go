@@ -38,8 +38,9 @@ type Owner interface {
 	ChannelUp()
 
 	// TakeSends is a run of [Channel.PeekSend] and [Channel.DropSend], in place of
-	// Enter, Receive and Leave. It returns their number, which may be 0.
-	TakeSends(r *link.Round, from *Channel) int
+	// Enter, Receive and Leave. It returns their number, which may be 0, and whether
+	// the queue pair has posted nothing since the last call.
+	TakeSends(r *link.Round, from *Channel) (count int, oneWay bool)
 }
 
 type phase uint32

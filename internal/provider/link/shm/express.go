@@ -48,6 +48,13 @@ func (c *Channel) PutSend(h SendHeader, payload []byte) bool {
 	return true
 }
 
+// Withhold keeps the packets that follow from the peer until the batch ends, so that it takes them in one go.
+func (c *Channel) Withhold() {
+	if c.live {
+		c.out.Withhold()
+	}
+}
+
 // PeekSend returns the next record, if it is such a Send. Otherwise payload is nil.
 func (c *Channel) PeekSend() (h SendHeader, payload []byte) {
 	record, size := c.in.PeekSmall()
@@ -65,11 +72,13 @@ func (c *Channel) PeekSend() (h SendHeader, payload []byte) {
 func (c *Channel) DropSend(payload []byte) { c.in.DropSmall(shortLen + len(payload)) }
 
 // deliverSends offers the next record to its owner, if it may be such a Send.
-func (c *Channel) deliverSends(r *link.Round) (count int) {
+func (c *Channel) deliverSends(r *link.Round) int {
 	record, size := c.in.PeekSmall()
 	if in := (*shortHeader)(unsafe.Pointer(record)); size >= shortLen && in.op == link.Send {
 		if owner := c.hub.owner(in.path.dst & indexMask); owner != nil {
-			return owner.TakeSends(r, c)
+			count, oneWay := owner.TakeSends(r, c)
+			c.stream.took(count, oneWay, !r.Full())
+			return count
 		}
 	}
 	return 0

@@ -2,7 +2,9 @@ package shm
 
 import (
 	"sync/atomic"
+	"time"
 
+	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/provider/link"
 	"github.com/weft-rdma/weft/internal/ring"
 	"github.com/weft-rdma/weft/internal/spin"
@@ -19,6 +21,9 @@ const (
 	// After so many bytes in one drain, the engine waits a moment for more, up to so many times.
 	lingerFrom = 16 << 10
 	maxLingers = 64
+
+	// A peer that invites is starting one more copy by the kernel, which this outlasts for up to 8 MiB.
+	invitationTime = 600 * time.Microsecond
 )
 
 // receiver is the receiving state of a channel, guarded by its source's lock.
@@ -28,6 +33,7 @@ type receiver struct {
 	in      ring.Reader
 	packet  link.Packet
 	waiter  spin.Waiter
+	stream  stream
 	resumed []link.Owner
 
 	rung    atomic.Bool // the bell's socket is readable
@@ -49,12 +55,10 @@ func (c *Channel) Drain(r *link.Round) (found, buffered bool) {
 	if !c.is(up) || c.ended {
 		return false, false
 	}
-	if c.rung.Load() {
-		c.answerBell()
-	}
+	invited := c.rung.Load() && c.answerBell()
 	work := c.work(r)
-	if work >= lingerFrom && r.CQ == nil && !r.Completed {
-		c.linger(r)
+	if (work >= lingerFrom || invited) && r.CQ == nil && !r.Completed {
+		c.linger(r, work == 0)
 	}
 	if c.closing {
 		c.windUp()
@@ -62,13 +66,14 @@ func (c *Channel) Drain(r *link.Round) (found, buffered bool) {
 	return work > 0, false
 }
 
-func (c *Channel) answerBell() {
+func (c *Channel) answerBell() (invited bool) {
 	c.rung.Store(false)
 	var heard [1]byte
 	if _, err := c.bell.Read(heard[:]); err != nil && !c.closing {
 		c.closing = true
 		c.hub.engine.Readable.Ignore(c.bell.FD())
 	}
+	return heard[0] == invitation && c.peerLanes != nil
 }
 
 func (c *Channel) windUp() {
@@ -88,6 +93,9 @@ func (c *Channel) fail(cause string) {
 
 // work returns a rough measure of what it did, in bytes.
 func (c *Channel) work(r *link.Round) (bytes int) {
+	if c.stream.leadEnds != 0 && r.Claimed() && c.stream.resting() {
+		return 0
+	}
 	_, ready := c.in.Peek()
 	for i := 0; !ready && i < extraPeeks; i++ {
 		c.in.Anticipate()
@@ -106,9 +114,14 @@ func (c *Channel) work(r *link.Round) (bytes int) {
 }
 
 // linger spares the peer a wake-up for each piece of a bulk transfer that no caller is polling for.
-func (c *Channel) linger(r *link.Round) {
+func (c *Channel) linger(r *link.Round, awaitStart bool) {
 	c.in.SetFlags(flagAttended)
 	more := func() bool { return c.ended || c.work(r) > 0 }
+	for end := clock.Now() + invitationTime; awaitStart && !more(); spin.Yield(false) {
+		if clock.Now() > end {
+			return
+		}
+	}
 	for i := 0; i < maxLingers && !r.Completed && !c.ended && c.waiter.WaitUnlocked(more); i++ {
 		continue
 	}
@@ -166,16 +179,17 @@ func (c *Channel) Watch() bool {
 	if !c.is(up) || c.ended {
 		return true
 	}
-	c.in.SetFlags(0)
-	if !c.in.Sleep() {
+	if !c.in.Sleep() || c.blocked.Load() && c.roomHasCome() {
 		return false
 	}
-	if !c.blocked.Load() {
-		return true
-	}
+	c.in.SetFlags(0)
+	return true
+}
+
+func (c *Channel) roomHasCome() bool {
 	c.tx.Lock()
 	defer c.tx.Unlock()
-	return !c.askForRoom()
+	return c.askForRoom()
 }
 
 // Unwatch implements [link.Input].

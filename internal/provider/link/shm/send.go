@@ -7,7 +7,6 @@ import (
 	"github.com/weft-rdma/weft/internal/provider/link"
 	"github.com/weft-rdma/weft/internal/ring"
 	"github.com/weft-rdma/weft/internal/shm"
-	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/internal/spin"
 )
 
@@ -132,6 +131,7 @@ func (c *Channel) Commit() {
 // End implements [link.Link].
 func (c *Channel) End() {
 	if c.live {
+		c.out.Reveal()
 		c.wakePeer()
 		if !c.tidying && c.out.Position()-c.releasedAt > keptBytes {
 			c.tidying = true
@@ -141,22 +141,27 @@ func (c *Channel) End() {
 	c.tx.Unlock()
 }
 
-var chime = func() (v sock.Vector) {
-	v.Add([]byte{0})
-	return v
-}()
+// What the doorbell's one byte says.
+const (
+	chime = iota
+	invitation
+)
+
+// Invite asks the peer to poll for a moment, if it has a processor to spare. It is
+// for a caller that may use Direct.
+func (c *Channel) Invite() { c.ringBell(invitation) }
 
 // wakePeer needs tx or the source's lock.
 func (c *Channel) wakePeer() {
 	if c.out.Commit() {
-		c.ringBell()
+		c.ringBell(chime)
 	}
 }
 
 // ringBell cannot fail to any effect: a full socket already holds a wake-up, and onBell sees a dead peer.
 //
 //go:noinline
-func (c *Channel) ringBell() { _, _ = c.pull.Write(chime) }
+func (c *Channel) ringBell(sound byte) { _, _ = c.pull.Send([]byte{sound}) }
 
 // Tell implements [link.Link].
 func (c *Channel) Tell(p *link.Packet) {
