@@ -7,7 +7,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/spin"
 )
@@ -81,7 +80,7 @@ type Route struct {
 	lane    *atomic.Uint64
 	idle    uint64
 
-	written writtenRegion
+	last openedRegion
 }
 
 // Open makes length bytes at addr the route's target, if the peer allows that and
@@ -103,9 +102,7 @@ func (r *Route) Open(key uint32, need Access, addr uint64, length uint32) bool {
 		return false
 	}
 	if whole := p.mapped(post); within(offset, uint64(length), uint64(len(whole))) {
-		if r.Mem = whole[offset:][:length]; need == provider.RemoteWrite {
-			r.written = writtenRegion{&post.tag, gate, tag, gateWas, post.addr, whole}
-		}
+		r.Mem, r.last = whole[offset:][:length], openedRegion{&post.tag, gate, tag, gateWas, access & post.access, post.addr, whole}
 		return true
 	}
 	if r.Mem, r.address = nil, post.address+offset; !p.process.usable.Load() {
@@ -115,28 +112,28 @@ func (r *Route) Open(key uint32, need Access, addr uint64, length uint32) bool {
 	return true
 }
 
-// A writtenRegion is a mapped region that may be written for as long as two words of the board stay as they were.
-type writtenRegion struct {
+// An openedRegion is a mapped region that may be used for as long as two words of the board stay as they were.
+type openedRegion struct {
 	tag, gate       *atomic.Uint64
 	tagWas, gateWas uint64
+	access          Access
 	addr            uint64
 	mem             []byte
 }
 
-// WriteAgain is a faster Open, Write and Close for the mapped region that was last
-// written. If it reports false, it has done nothing. src is not empty.
-func (r *Route) WriteAgain(key uint32, addr uint64, src []byte) bool {
-	w := &r.written
-	offset := addr - w.addr
-	if uint32(w.tagWas) != key || !within(offset, uint64(len(src)), uint64(len(w.mem))) || !r.mark(key) {
-		return false
+// Reopen is a faster Open for the mapped region that was opened last. It returns the
+// target, which is not empty, or nil.
+func (r *Route) Reopen(key uint32, need Access, addr uint64, length int) []byte {
+	last := &r.last
+	offset := addr - last.addr
+	if uint32(last.tagWas) != key || last.access&need == 0 || !within(offset, uint64(length), uint64(len(last.mem))) || !r.mark(key) {
+		return nil
 	}
-	ok := w.tag.Load() == w.tagWas && w.gate.Load() == w.gateWas
-	if ok {
-		Place(w.mem[offset:], src)
+	if last.tag.Load() != last.tagWas || last.gate.Load() != last.gateWas {
+		r.Close()
+		return nil
 	}
-	r.Close()
-	return ok
+	return last.mem[offset : offset+uint64(length)]
 }
 
 func (r *Route) mark(key uint32) bool {

@@ -4,9 +4,6 @@ package spin
 
 import "sync/atomic"
 
-// StoreRelease stores v after all earlier loads and stores.
-func StoreRelease(p *atomic.Uint64, v uint64) { p.Store(v) }
-
 // Fence orders earlier stores before later loads, which Go's atomic stores and loads already are.
 func Fence(*uint32) {}
 

@@ -46,6 +46,12 @@ func othersAreReady(now time.Duration) int64 {
 	return q.length.Load()
 }
 
+// Contended reports whether goroutines were lately waiting for a processor.
+func Contended() bool {
+	othersAreReady(clock.Now())
+	return runQueue.length.Load() > 0
+}
+
 // stepAside lets so many ready goroutines run first, and returns the time after.
 func stepAside(start time.Duration, ready int64) time.Duration {
 	runtime.Gosched()

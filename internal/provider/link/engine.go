@@ -36,7 +36,9 @@ type Engine struct {
 	hasTasks atomic.Bool
 	wake     chan struct{}
 	quit     chan struct{}
-	done     chan struct{}
+	routines sync.WaitGroup
+
+	attendant attendant
 
 	claims    map[*Source]struct{}
 	review    *time.Timer
@@ -57,10 +59,12 @@ func NewEngine(log *slog.Logger) (*Engine, error) {
 	}
 	e := &Engine{
 		Readable: readable, Writable: writable, Log: log, claims: map[*Source]struct{}{},
-		wake: make(chan struct{}, 1), quit: make(chan struct{}), done: make(chan struct{}),
+		wake: make(chan struct{}, 1), quit: make(chan struct{}),
 	}
 	e.review = clock.StoppedTimer(e.reviewClaims)
-	go e.routineTasks()
+	e.attendant.wake = make(chan struct{}, 1)
+	e.routines.Go(e.routineTasks)
+	e.routines.Go(e.routineAttend)
 	return e, nil
 }
 
@@ -71,7 +75,7 @@ func (e *Engine) Close() {
 	e.closed = true
 	e.helping.Unlock()
 	close(e.quit)
-	<-e.done
+	e.routines.Wait()
 	e.Readable.Close()
 	e.Writable.Close()
 }
@@ -86,7 +90,6 @@ func (e *Engine) Later(task Task) {
 }
 
 func (e *Engine) routineTasks() {
-	defer close(e.done)
 	for {
 		select {
 		case <-e.quit:

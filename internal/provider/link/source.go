@@ -52,6 +52,11 @@ type Round struct {
 	OneSided  bool // an owner has served a request that gave it no completion
 	Completed bool // an owner has added a completion
 
+	// For a source that no caller polls: how much was done, roughly in bytes, and for
+	// how long the peer has asked it to be polled.
+	Load    int
+	Invited time.Duration
+
 	source *Source
 }
 
@@ -95,6 +100,8 @@ type Source struct {
 	finds     int
 	findsFrom time.Duration
 	shyUntil  time.Duration
+	load      int
+	loadFrom  time.Duration
 	owedCount int
 	owedFor   int // completions handed out since the last acknowledgements
 	owed      [8]Owner
@@ -166,32 +173,49 @@ func (s *Source) considerClaim() {
 		s.finds, s.findsFrom = 1, now
 	}
 	if s.finds >= findsToClaim && now >= s.shyUntil {
-		s.claimed = true
-		s.input.Unwatch()
-		s.engine.noteClaim(s)
+		s.claim()
 	}
+}
+
+func (s *Source) claim() {
+	s.claimed = true
+	s.input.Unwatch()
+	s.engine.noteClaim(s)
 }
 
 // Serve drains for the engine. It is the handler to give to a poller.
 func (s *Source) Serve() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.serve()
-}
-
-// serve reports whether it met one-sided requests.
-func (s *Source) serve() (oneSided bool) {
 	if s.closed.Load() {
-		return false
+		return
 	}
 	var r Round
-	s.drain(&r)
+	if s.drain(&r); !s.claimed && s.needsAttendant(&r) && !spin.Contended() && s.engine.attendant.take(s, r.Invited) {
+		s.finds = findsToKeep
+		s.claim()
+	}
+	s.rest()
+}
+
+func (s *Source) needsAttendant(r *Round) bool {
+	if r.Completed || r.Load == 0 {
+		return r.Invited > 0
+	}
+	if now := clock.Now(); now-s.loadFrom > loadWindow {
+		s.load, s.loadFrom = 0, now
+	}
+	s.load += r.Load
+	return s.load >= 2*HeavyLoad || r.Invited > 0
+}
+
+// rest ends a round of the engine's.
+func (s *Source) rest() {
 	if s.claimed {
 		s.acknowledge()
 	} else if !s.input.Watch() {
 		s.engine.Later(s)
 	}
-	return r.OneSided
 }
 
 // Run is Serve, for [Engine.Later].
@@ -206,10 +230,17 @@ func (s *Source) Release() {
 	}
 }
 
+// release reports whether one-sided requests were waiting.
 func (s *Source) release() (oneSided bool) {
 	s.claimed, s.finds = false, 0
+	if s.closed.Load() {
+		return false
+	}
+	var r Round
 	s.acknowledge()
-	return s.serve()
+	s.drain(&r)
+	s.rest()
+	return r.OneSided
 }
 
 // review ends a claim that callers no longer use.

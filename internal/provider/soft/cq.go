@@ -22,7 +22,7 @@ type cq struct {
 
 	// plain is 0 while the queue is empty, disarmed and in order. A poller then need
 	// not lock it, and completions may bypass it.
-	plain atomic.Uint32
+	plain atomic.Uint64
 	taken atomic.Uint64 // completions that have left it
 
 	mu       spin.Mutex
@@ -50,12 +50,12 @@ func (d *device) NewCQ(size int, owner any) (provider.CQ, error) {
 
 // unlock publishes the state first.
 func (c *cq) unlock() {
-	var plain uint32
+	var plain uint64
 	if c.count > 0 || c.armed != disarmed || c.broken != nil {
 		plain = 1
 	}
 	if c.plain.Load() != plain {
-		c.plain.Store(plain)
+		spin.StoreRelease(&c.plain, plain)
 	}
 	if c.sleepers > 0 && (c.count > 0 || c.broken != nil) {
 		spin.Signal(c.wake)
@@ -108,7 +108,7 @@ func (c *cq) take(out []provider.WC) (n int, err error) {
 	} else if c.head >= len(c.ring) {
 		c.head -= len(c.ring)
 	}
-	c.taken.Store(c.added - uint64(c.count))
+	spin.StoreRelease(&c.taken, c.added-uint64(c.count))
 	return n, nil
 }
 

@@ -95,8 +95,8 @@ func (q *qp) useTarget(w *sendWQE) directOutcome {
 		}
 	}
 	q.endBatch()
-	if !mapped && w.length >= worthWaitingFrom {
-		q.kernel.begin(q.channel)
+	if !mapped && (w.op == provider.OpRead || w.length >= worthWaitingFrom) { // the target of a small Write may be spinning on it
+		q.kernel.begin(q.channel, q.sq.next)
 		defer q.kernel.end()
 	}
 	var storage [maxSGE][]byte
@@ -125,18 +125,28 @@ func (q *qp) useTarget(w *sendWQE) directOutcome {
 	return copied
 }
 
-const inviteEvery = 5 * time.Millisecond
+// Invitations are this far apart, and further while they do not help.
+const (
+	minInvitationGap = 5 * time.Millisecond
+	maxInvitationGap = 640 * time.Millisecond
+)
 
-// kernelCopies notices a stream of large copies by the kernel. The ring moves three
-// times as much, but only if the peer has a processor free, which it shows by polling.
+// kernelCopies notices a stream of copies by the kernel. The ring is several times
+// quicker, but only if the peer has a processor free, which it shows by polling.
 type kernelCopies struct {
-	began, ended, nextInvitation time.Duration
+	began, ended time.Duration
+
+	invitedAt, gap time.Duration
+	invitedFor     uint32 // the request at that time
 }
 
-func (k *kernelCopies) begin(c *shm.Channel) {
-	now := clock.Now()
-	if streaming := now-k.ended < (k.ended-k.began)/2; streaming && now >= k.nextInvitation {
-		k.nextInvitation = now + inviteEvery
+func (k *kernelCopies) begin(c *shm.Channel, request uint32) {
+	now, took := clock.Now(), k.ended-k.began
+	if streaming := now-k.ended < took/2; streaming && now-k.invitedAt > k.gap {
+		if slower := now-k.invitedAt > took*time.Duration(request-k.invitedFor)*5/4; !slower {
+			k.gap = 0
+		}
+		k.invitedAt, k.invitedFor, k.gap = now, request, min(max(2*k.gap, minInvitationGap), maxInvitationGap)
 		c.Invite()
 	}
 	k.began = now

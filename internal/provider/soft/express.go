@@ -8,7 +8,7 @@ import (
 )
 
 // This file has short cuts for the requests whose whole cost is in this package:
-// small Sends and mapped Writes of one buffer, on RC between Weft peers, when nothing is
+// small Sends, and mapped Writes and Reads, of one buffer, on RC between Weft peers, when nothing is
 // amiss. Each takes a third of the instructions of the general path. It decides
 // nothing: whatever is unusual or wrong it leaves untouched, for that path.
 
@@ -125,8 +125,8 @@ func (q *qp) putSend(h shm.SendHeader, buf []byte) bool {
 	return true
 }
 
-// postWrites does the first requests of the list, and returns their number.
-func (q *qp) postWrites(list []provider.SendWR) (posted int) {
+// postCopies does the first requests of the list, and returns their number.
+func (q *qp) postCopies(list []provider.SendWR) (posted int) {
 	sq := &q.sq
 	if q.route.Peer == nil || q.nextSeq != q.ackedSeq || sq.head != sq.tail {
 		return 0
@@ -134,19 +134,45 @@ func (q *qp) postWrites(list []provider.SendWR) (posted int) {
 	for ; posted < len(list); posted++ {
 		wr := &list[posted]
 		buf := q.simpleSource(wr)
-		if buf == nil || wr.Op != provider.OpWrite || !q.route.WriteAgain(wr.RKey, wr.RemoteAddr, buf) {
+		if buf == nil {
+			break
+		}
+		if wr.Op == provider.OpWrite {
+			target := q.route.Reopen(wr.RKey, provider.RemoteWrite, wr.RemoteAddr, len(buf))
+			if target == nil {
+				break
+			}
+			region.Place(target, buf)
+			q.route.Close()
+			q.counters.Writes++
+		} else if wr.Op != provider.OpRead || !q.readMapped(wr, buf) {
 			break
 		}
 		w := sq.at(sq.tail)
-		w.id, w.op, w.flags, w.state, w.length = wr.ID, provider.OpWrite, wr.Flags, done, uint32(len(buf))
+		w.id, w.op, w.flags, w.state, w.length = wr.ID, wr.Op, wr.Flags, done, uint32(len(buf))
 		q.counters.BytesPosted += uint64(len(buf))
 		sq.tail++
 	}
 	sq.next, sq.started = sq.tail, sq.tail
-	q.counters.Writes += uint64(posted)
 	q.counters.MappedCopies += uint64(posted)
 	q.retire(nil)
 	return posted
+}
+
+func (q *qp) readMapped(wr *provider.SendWR, buf []byte) bool {
+	s := sge{region.Address(buf), uint32(len(buf)), wr.SGL[0].LKey}
+	if wr.Flags&provider.Inline != 0 || q.attr.ORD == 0 || q.domain != q.recvDomain ||
+		q.sink.slice(s.lkey, s.address, len(buf)) == nil && q.learn(&q.sink, s, provider.LocalWrite, q.domain) == nil {
+		return false
+	}
+	target := q.route.Reopen(wr.RKey, provider.RemoteRead, wr.RemoteAddr, len(buf))
+	if target == nil {
+		return false
+	}
+	region.Place(buf, target)
+	q.route.Close()
+	q.counters.Reads++
+	return true
 }
 
 // TakeSends implements [shm.Owner].

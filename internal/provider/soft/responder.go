@@ -174,7 +174,7 @@ func (q *qp) takeRequest(r *link.Round, p *link.Packet, payload []byte) {
 	case p.Op == link.Write:
 		fault = q.takeWrite(r, p, payload)
 	default:
-		r.OneSided, fault = true, q.takeQuery(p)
+		r.OneSided, r.Load, fault = true, r.Load+link.HeavyLoad, q.takeQuery(p)
 	}
 	switch {
 	case fault != 0:

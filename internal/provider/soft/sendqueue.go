@@ -117,8 +117,8 @@ func (q *qp) PostSend(list []provider.SendWR) (posted int, err error) {
 		switch list[0].Op {
 		case provider.OpSend:
 			posted = q.postSends(list)
-		case provider.OpWrite:
-			posted = q.postWrites(list)
+		case provider.OpWrite, provider.OpRead:
+			posted = q.postCopies(list)
 		}
 		if posted == len(list) {
 			q.mu.Unlock()

@@ -4,10 +4,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/provider/link"
 	"github.com/weft-rdma/weft/internal/ring"
-	"github.com/weft-rdma/weft/internal/spin"
 )
 
 const (
@@ -17,10 +15,6 @@ const (
 
 	// A poll looks so many more times, which is quicker than the caller coming back.
 	extraPeeks = 4
-
-	// After so many bytes in one drain, the engine waits a moment for more, up to so many times.
-	lingerFrom = 16 << 10
-	maxLingers = 64
 
 	// A peer that invites is starting one more copy by the kernel, which this outlasts for up to 8 MiB.
 	invitationTime = 600 * time.Microsecond
@@ -32,7 +26,6 @@ type receiver struct {
 
 	in      ring.Reader
 	packet  link.Packet
-	waiter  spin.Waiter
 	stream  stream
 	resumed []link.Owner
 
@@ -55,12 +48,11 @@ func (c *Channel) Drain(r *link.Round) (found, buffered bool) {
 	if !c.is(up) || c.ended {
 		return false, false
 	}
-	invited := c.rung.Load() && c.answerBell()
-	work := c.work(r)
-	if (work >= lingerFrom || invited) && r.CQ == nil && !r.Completed {
-		c.linger(r, work == 0)
+	if c.rung.Load() && c.answerBell() {
+		r.Invited = invitationTime
 	}
-	if c.closing {
+	work := c.work(r)
+	if r.Load += work; c.closing {
 		c.windUp()
 	}
 	return work > 0, false
@@ -108,23 +100,9 @@ func (c *Channel) work(r *link.Round) (bytes int) {
 		}
 	}
 	if c.blocked.Load() && c.resume(false) {
-		bytes += lingerFrom
+		bytes += link.HeavyLoad
 	}
 	return bytes
-}
-
-// linger spares the peer a wake-up for each piece of a bulk transfer that no caller is polling for.
-func (c *Channel) linger(r *link.Round, awaitStart bool) {
-	c.in.SetFlags(flagAttended)
-	more := func() bool { return c.ended || c.work(r) > 0 }
-	for end := clock.Now() + invitationTime; awaitStart && !more(); spin.Yield(false) {
-		if clock.Now() > end {
-			return
-		}
-	}
-	for i := 0; i < maxLingers && !r.Completed && !c.ended && c.waiter.WaitUnlocked(more); i++ {
-		continue
-	}
 }
 
 // deliver passes on the records that are there.
