@@ -9,6 +9,7 @@ import (
 
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link/iwarp"
+	"github.com/weft-rdma/weft/internal/provider/link/shm"
 	"github.com/weft-rdma/weft/internal/wire/hello"
 )
 
@@ -140,7 +141,7 @@ func (h *handshake) call(ctx context.Context) error {
 	if err := cmp.Or(h.checkType(), h.checkReach()); err != nil {
 		return err
 	}
-	if err := h.bringUp(nearby); err != nil {
+	if err := h.bringUp(ctx, nearby); err != nil {
 		return err
 	}
 	if err := h.say(nearby); err != nil {
@@ -158,7 +159,7 @@ func (h *handshake) answer(ctx context.Context) error {
 	}
 	nearby, mismatch := h.nearby(), h.checkType()
 	if mismatch == nil {
-		if err := h.bringUp(nearby); err != nil {
+		if err := h.bringUp(ctx, nearby); err != nil {
 			return err
 		}
 	}
@@ -185,22 +186,34 @@ func (h *handshake) standard() error {
 	if h.qp.typ != provider.RC {
 		return fmt.Errorf("the peer is not Weft, and iWARP has no %v", h.qp.typ)
 	}
-	if err := h.bringUp(false); err != nil {
+	if _, err := h.enterRTS(false); err != nil {
 		return err
 	}
 	return h.takeOver(false)
 }
 
-// bringUp takes the queue pair from INIT to RTS.
-func (h *handshake) bringUp(nearby bool) error {
+// bringUp makes the queue pair ready for the peer's first request, direct ones too.
+func (h *handshake) bringUp(ctx context.Context, nearby bool) error {
+	channel, err := h.enterRTS(nearby)
+	if channel == nil {
+		return err
+	}
+	if err := channel.Await(ctx); err != nil {
+		return fmt.Errorf("cannot share memory with the peer: %w", err)
+	}
+	h.qp.ChannelUp()
+	return nil
+}
+
+func (h *handshake) enterRTS(nearby bool) (*shm.Channel, error) {
 	q := h.qp
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if q.typ == provider.UD && q.attr.State == provider.StateRTS {
-		return nil
+		return nil, nil
 	}
 	if q.attr.State != provider.StateInit {
-		return &localError{q.wrongState("connecting", provider.StateInit)}
+		return nil, &localError{q.wrongState("connecting", provider.StateInit)}
 	}
 	attr := provider.DefaultAttr(0)
 	attr.State, attr.Access, attr.QKey = provider.StateRTS, q.attr.Access, q.attr.QKey
@@ -210,12 +223,12 @@ func (h *handshake) bringUp(nearby bool) error {
 		attr.IRD, attr.ORD = h.offer.IRD, h.offer.ORD
 		if q.conn, q.peer = h.connection, h.peer.Remote.String(); nearby {
 			if q.attachChannel(attr.DestQPN); q.lost != nil {
-				return fmt.Errorf("cannot share memory with the peer: %s", q.lost.Cause)
+				return nil, fmt.Errorf("cannot share memory with the peer: %s", q.lost.Cause)
 			}
 		}
 	}
 	q.enter(attr, provider.AttrSendPSN|provider.AttrRecvPSN)
-	return nil
+	return q.channel, nil
 }
 
 // takeOver makes the TCP connection the link, if it is still needed.

@@ -154,6 +154,17 @@ func (k *kernelCopies) begin(c *shm.Channel, request uint32) {
 
 func (k *kernelCopies) end() { k.ended = clock.Now() }
 
+// collectAcks looks for the acknowledgement that a direct copy needs. A program that
+// spins on memory would never find it, and stay on the ring. It releases the lock meanwhile.
+func (q *qp) collectAcks() {
+	if c := q.channel; c != nil && c.Direct() != nil && !c.Attended() {
+		q.mu.Unlock()
+		var r link.Round
+		c.Source().Poll(&r)
+		q.mu.Lock()
+	}
+}
+
 // mindEarlier decides for a request that follows some which the peer may not have carried out.
 func (q *qp) mindEarlier(w *sendWQE) (outcome directOutcome, blocked bool) {
 	if q.typ == provider.UC { // which has no acknowledgements

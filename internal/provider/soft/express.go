@@ -128,7 +128,7 @@ func (q *qp) putSend(h shm.SendHeader, buf []byte) bool {
 // postCopies does the first requests of the list, and returns their number.
 func (q *qp) postCopies(list []provider.SendWR) (posted int) {
 	sq := &q.sq
-	if q.route.Peer == nil || q.nextSeq != q.ackedSeq || sq.head != sq.tail {
+	if q.route.Peer == nil || q.nextSeq != q.ackedSeq || sq.head != sq.tail || q.attr.State != provider.StateRTS {
 		return 0
 	}
 	for ; posted < len(list); posted++ {

@@ -124,7 +124,8 @@ func (c *cq) look(out []provider.WC) (n int, worked bool, err error) {
 			return n, true, err
 		}
 	}
-	round := link.Round{CQ: c, Out: out}
+	var round link.Round // not a literal, whose copy would stall: see succeed
+	round.CQ, round.Out = c, out
 	length := uint32(c.length.Load())
 	i, cost := c.turn.Load(), uint32(1)
 	for range length {

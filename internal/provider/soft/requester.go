@@ -148,7 +148,7 @@ func (q *qp) transmit(w *sendWQE) bool {
 	switch {
 	case q.typ == provider.UC:
 		flags |= link.Unreliable
-	case q.acked && !info.answered && (w.flags&provider.Unsignalled == 0 || q.window > 0):
+	case q.acked && !info.answered && (w.flags&provider.Unsignalled == 0 || q.window > 0 || info.direct && q.channel != nil):
 		flags |= link.WantsAck
 	}
 	if q.ackRides() {

@@ -118,6 +118,9 @@ func (q *qp) PostSend(list []provider.SendWR) (posted int, err error) {
 		case provider.OpSend:
 			posted = q.postSends(list)
 		case provider.OpWrite, provider.OpRead:
+			if q.nextSeq != q.ackedSeq {
+				q.collectAcks()
+			}
 			posted = q.postCopies(list)
 		}
 		if posted == len(list) {

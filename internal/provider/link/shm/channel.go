@@ -1,6 +1,8 @@
 package shm
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -74,11 +76,12 @@ type Channel struct {
 	attached map[link.Owner]Owner
 	cause    string // why it is dead
 	diedAt   time.Duration
+	ready    chan struct{} // closed once it is up
 	gone     chan struct{} // closed once end has finished
 }
 
 func (h *Hub) newChannel(slot int) *Channel {
-	c := &Channel{hub: h, slot: slot, attached: map[link.Owner]Owner{}, gone: make(chan struct{})}
+	c := &Channel{hub: h, slot: slot, attached: map[link.Owner]Owner{}, ready: make(chan struct{}), gone: make(chan struct{})}
 	c.source = h.engine.NewSource(c, false)
 	c.tidy = clock.StoppedTimer(c.tidyUp)
 	c.stall = clock.StoppedTimer(c.giveUpOnDatagrams)
@@ -106,6 +109,7 @@ func (c *Channel) start() {
 	c.tx.Lock() // so that whoever found it down has said so by the first drain
 	c.phase.Store(uint32(up))
 	c.tx.Unlock()
+	close(c.ready)
 	if err := c.hub.engine.Readable.Watch(c.bell.FD(), c.onBell); err != nil {
 		go c.end("epoll refused its socket: " + err.Error())
 	}
@@ -118,6 +122,18 @@ func (c *Channel) start() {
 			owner.ChannelUp()
 		}
 	})
+}
+
+// Await waits for the channel to come up.
+func (c *Channel) Await(ctx context.Context) error {
+	select {
+	case <-c.ready:
+		return nil
+	case <-c.gone:
+		return errors.New(c.cause)
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 // Up reports whether both ends have finished the handshake, and the channel has not ended.
