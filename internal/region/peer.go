@@ -131,7 +131,7 @@ func (r *Route) Reopen(key uint32, need Access, addr uint64, length int) []byte 
 	if uint32(last.tagWas) != key || last.access&need == 0 || !within(offset, uint64(length), uint64(len(last.mem))) {
 		return nil
 	}
-	if need == provider.RemoteWrite {
+	if need == provider.RemoteWrite { // the line then comes while the lane is being marked
 		fastcopy.PrefetchForWrite(last.mem[offset:][:1])
 	}
 	if !r.mark(key) {

@@ -83,7 +83,7 @@ func (q *qp) postSends(list []provider.SendWR) (posted int) {
 		if h.Seq = q.nextSeq; signalled {
 			h.Flags |= link.WantsAck
 		}
-		if c != nil && !c.PutSend(h, buf) || c == nil && !q.putSend(h, buf) {
+		if c != nil && !c.PutSend(h, buf, posted == len(list)-1) || c == nil && !q.putSend(h, buf) {
 			break
 		}
 		// The rest is done while the message travels.
@@ -192,7 +192,7 @@ func (q *qp) TakeSends(r *link.Round, from *shm.Channel) (count int, oneWay bool
 func (q *qp) takeSends(r *link.Round, from *shm.Channel) (count int) {
 	path := shm.NewPath(q.attr.DestQPN, q.num)
 	for r.N < len(r.Out) {
-		h, payload := from.PeekSend()
+		h, payload, size := from.PeekSend()
 		if payload == nil || h.Path != path || h.Seq != q.expected {
 			break
 		}
@@ -214,14 +214,16 @@ func (q *qp) takeSends(r *link.Round, from *shm.Channel) (count int) {
 			break
 		}
 		region.Copy(dst, payload)
-		from.DropSend(payload)
+		from.DropSend(size)
 		q.succeed(&r.Out[r.N], w.id, provider.OpRecv, uint32(len(payload)))
 		r.N++
 		q.rq.head++
 		q.expected++
 		q.counters.BytesReceived += uint64(len(payload))
 		q.ackOwed = q.ackOwed || h.Flags&link.WantsAck != 0
-		count++
+		if count++; h.Flags&link.HasAck != 0 {
+			break // in a conversation nothing follows, and looking may cost a cache miss
+		}
 	}
 	q.counters.Receives += uint64(count)
 	return count

@@ -18,10 +18,6 @@ const (
 	maxCostly  = 4
 	coldAfter  = 2 * time.Millisecond
 
-	// An answer from a near core comes within so many polls. For a far one, polling
-	// without a pause gets in the writer's way.
-	eagerMisses = 12
-
 	// A poller may have the only processor, so now and then it does the engine's
 	// work. After a long run of misses it also lets others have the processor.
 	missesPerChore  = 128
@@ -170,10 +166,7 @@ func (c *cq) missed(sources, cost uint32) (worked bool) {
 	if sources == 0 || c.crowded.Load() {
 		worked, cost = c.device.engine.Help(), cost+costlyMiss
 	}
-	misses := c.misses.Load() + cost
-	if c.misses.Store(misses); misses > eagerMisses && cost == 1 {
-		spin.Relax()
-	}
+	c.misses.Store(c.misses.Load() + cost)
 	return worked
 }
 
@@ -187,7 +180,7 @@ func (c *cq) choreIsDue() bool {
 	if c.misses.Load() < missesPerChore {
 		return false
 	}
-	c.misses.Store(eagerMisses)
+	c.misses.Store(0)
 	return true
 }
 

@@ -32,17 +32,22 @@ const (
 	sendFlags = link.Solicited | link.WantsAck | link.HasAck
 )
 
-// PutSend is Reserve and Commit. If it reports false, it has done nothing.
-func (c *Channel) PutSend(h SendHeader, payload []byte) bool {
+// PutSend is Reserve and Commit. If it reports false, it has done nothing. The last
+// of a batch is padded, since a message that starts on a cache line arrives a tenth sooner.
+func (c *Channel) PutSend(h SendHeader, payload []byte, last bool) bool {
 	if !c.live {
 		return false
 	}
-	record, ok := c.out.Reserve(shortLen + len(payload))
+	padding := 0
+	if last {
+		padding = c.out.Padding(shortLen + len(payload))
+	}
+	record, ok := c.out.Reserve(shortLen + len(payload) + padding)
 	if !ok {
 		return false
 	}
 	out := (*shortHeader)(unsafe.Pointer(&record[0]))
-	out.op, out.flags, out.path, out.seq, out.ack = link.Send, h.Flags|whole, h.Path, h.Seq, h.Ack
+	out.op, out.flags, out.detail, out.path, out.seq, out.ack = link.Send, h.Flags|whole, uint8(padding), h.Path, h.Seq, h.Ack
 	region.Copy(record[shortLen:], payload)
 	c.out.Publish()
 	return true
@@ -56,20 +61,21 @@ func (c *Channel) Withhold() {
 }
 
 // PeekSend returns the next record, if it is such a Send. Otherwise payload is nil.
-func (c *Channel) PeekSend() (h SendHeader, payload []byte) {
+func (c *Channel) PeekSend() (h SendHeader, payload []byte, size int) {
 	record, size := c.in.PeekSmall()
 	if size < shortLen {
-		return SendHeader{}, nil
+		return SendHeader{}, nil, 0
 	}
 	in := (*shortHeader)(unsafe.Pointer(record))
-	if h = (SendHeader{in.flags, in.path, in.seq, in.ack}); in.op != link.Send || h.Flags&^sendFlags != whole {
-		return SendHeader{}, nil
+	end := size - int(in.detail)
+	if h = (SendHeader{in.flags, in.path, in.seq, in.ack}); in.op != link.Send || h.Flags&^sendFlags != whole || end < shortLen {
+		return SendHeader{}, nil, 0
 	}
-	return h, record[shortLen:size]
+	return h, record[shortLen:end], size
 }
 
-// DropSend consumes the Send that PeekSend returned.
-func (c *Channel) DropSend(payload []byte) { c.in.DropSmall(shortLen + len(payload)) }
+// DropSend consumes the record whose size PeekSend returned.
+func (c *Channel) DropSend(size int) { c.in.DropSmall(size) }
 
 // deliverSends offers the next record to its owner, if it may be such a Send.
 func (c *Channel) deliverSends(r *link.Round) int {

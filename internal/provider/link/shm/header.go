@@ -14,7 +14,7 @@ type (
 	shortHeader struct {
 		op       link.Op // with isLong
 		flags    link.Flags
-		fault    link.Fault
+		detail   uint8 // the Fault; for a Send, how many bytes of padding end the record
 		rnrTimer uint8
 		path     Path // the channel implies the rest of each number
 		seq, ack uint32
@@ -49,7 +49,9 @@ func headerLen(p *link.Packet, size int) int {
 // encode writes a header of n bytes to the start of record, which is aligned.
 func encode(record []byte, n int, p *link.Packet, flags link.Flags) {
 	h := (*shortHeader)(unsafe.Pointer(&record[:shortLen][0]))
-	h.flags, h.fault, h.rnrTimer = flags, p.Fault, p.RNRTimer
+	if h.flags, h.detail, h.rnrTimer = flags, uint8(p.Fault), p.RNRTimer; p.Op == link.Send {
+		h.detail = 0
+	}
 	h.path, h.seq, h.ack = NewPath(p.Src, p.Dst), p.Seq, p.Ack
 	if n == shortLen {
 		h.op = p.Op
@@ -71,7 +73,12 @@ func decode(p *link.Packet, record []byte) (payload []byte, ok bool) {
 	}
 	h := (*shortHeader)(unsafe.Pointer(&record[0]))
 	op := h.op
-	p.Op, p.Flags, p.Fault, p.RNRTimer = op&^isLong, h.flags, h.fault, h.rnrTimer
+	p.Op, p.Flags, p.Fault, p.RNRTimer = op&^isLong, h.flags, link.Fault(h.detail), h.rnrTimer
+	if op == link.Send {
+		if record, p.Fault = record[:max(len(record)-int(p.Fault), 0)], 0; len(record) < shortLen {
+			return nil, false
+		}
+	}
 	p.Src, p.Dst, p.Seq, p.Ack = uint32(h.path.src)&indexMask, uint32(h.path.dst)&indexMask, h.seq, h.ack
 	if op&isLong == 0 {
 		p.Offset = 0

@@ -21,9 +21,15 @@ func FuzzDecode(f *testing.F) {
 		if !ok {
 			return
 		}
-		record := aligned(b)
-		clear(record)
-		encode(record, len(b)-len(payload), &first, first.Flags)
+		n := shortLen
+		if b[0]&isLong != 0 {
+			n = longLen
+		}
+		record := aligned(make([]byte, n+len(payload)))
+		if first.Op == link.Send {
+			first.Fault = 0 // which a Send does not carry
+		}
+		encode(record, n, &first, first.Flags)
 		if again, ok := decode(&second, record); !ok || first != second || len(again) != len(payload) {
 			t.Errorf("%+v came back as %+v", first, second)
 		}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/weft-rdma/weft/internal/provider/link"
 	"github.com/weft-rdma/weft/internal/ring"
+	"github.com/weft-rdma/weft/internal/spin"
 )
 
 const (
@@ -14,7 +15,8 @@ const (
 	recordCost = 256
 
 	// A poll looks so many more times, which is quicker than the caller coming back.
-	extraPeeks = 4
+	// Looking without a pause would get in the writer's way.
+	extraPeeks = 2
 
 	// A peer that invites is starting one more copy by the kernel, which this outlasts for up to 8 MiB.
 	invitationTime = 600 * time.Microsecond
@@ -91,6 +93,7 @@ func (c *Channel) work(r *link.Round) (bytes int) {
 	_, ready := c.in.Peek()
 	for i := 0; !ready && i < extraPeeks; i++ {
 		c.in.Anticipate()
+		spin.Relax()
 		_, ready = c.in.Peek()
 	}
 	if ready {
