@@ -1,6 +1,8 @@
 package main
 
 import (
+	"errors"
+	"net"
 	"testing"
 
 	"github.com/weft-rdma/weft/cm"
@@ -19,6 +21,8 @@ func TestEcho(t *testing.T) {
 			t.Errorf("with WEFT_SHM=%s the answer is %q, %v", sharedMemory, answer, err)
 		}
 		l.Close()
-		<-served
+		if err := <-served; !errors.Is(err, net.ErrClosed) {
+			t.Errorf("the server ended with %v", err)
+		}
 	}
 }

@@ -27,7 +27,5 @@ func moveString(dst, src []byte)
 //go:noescape
 func streamLines(dst, src *byte, n int)
 
-// PrefetchForWrite starts taking whole cache lines back from other cores.
-//
-//go:noescape
-func PrefetchForWrite(lines []byte)
+// PrefetchForWrite starts taking whole cache lines back from other cores. They need not be mapped.
+func PrefetchForWrite(address uintptr, length int)

@@ -24,10 +24,10 @@ line:
 	SFENCE
 	RET
 
-// func PrefetchForWrite(lines []byte)
-TEXT ·PrefetchForWrite(SB), NOSPLIT, $0-24
-	MOVQ lines_base+0(FP), AX
-	MOVQ lines_len+8(FP), CX
+// func PrefetchForWrite(address uintptr, length int)
+TEXT ·PrefetchForWrite(SB), NOSPLIT, $0-16
+	MOVQ address+0(FP), AX
+	MOVQ length+8(FP), CX
 
 next:
 	BYTE $0x0f; BYTE $0x0d; BYTE $0x08 // PREFETCHW (AX), which Go's assembler lacks

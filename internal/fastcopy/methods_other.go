@@ -5,4 +5,4 @@ package fastcopy
 var methods = [...]method{{copy: copyPlain}}
 
 // PrefetchForWrite does nothing here.
-func PrefetchForWrite([]byte) {}
+func PrefetchForWrite(uintptr, int) {}

@@ -88,7 +88,7 @@ type QPInit struct {
 	Cap            QPCap
 }
 
-// A Handle, embedded in a public type, lets Weft's other packages reach the
+// A Handle is embedded in a public type to let Weft's other packages reach the
 // provider's object without making that part of the API.
 type Handle[T any] struct{ object T }
 

@@ -7,8 +7,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/weft-rdma/weft/internal/fastcopy"
-	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/spin"
 )
@@ -128,13 +126,7 @@ type openedRegion struct {
 func (r *Route) Reopen(key uint32, need Access, addr uint64, length int) []byte {
 	last := &r.last
 	offset := addr - last.addr
-	if uint32(last.tagWas) != key || last.access&need == 0 || !within(offset, uint64(length), uint64(len(last.mem))) {
-		return nil
-	}
-	if need == provider.RemoteWrite { // the line then comes while the lane is being marked
-		fastcopy.PrefetchForWrite(last.mem[offset:][:1])
-	}
-	if !r.mark(key) {
+	if uint32(last.tagWas) != key || last.access&need == 0 || !within(offset, uint64(length), uint64(len(last.mem))) || !r.mark(key) {
 		return nil
 	}
 	if last.tag.Load() != last.tagWas || last.gate.Load() != last.gateWas {

@@ -45,6 +45,9 @@ func (w *Writer) reserveAny(size int) ([]byte, bool) {
 // Padding returns how much longer a small message must be for the next to start on a cache line.
 func (w *Writer) Padding(size int) int { return int(-(w.pos + wordSize + uint64(size)) % lineSize) }
 
+// Address returns where the next record will start.
+func (w *Writer) Address() uintptr { return uintptr(unsafe.Pointer(w.word(w.pos))) }
+
 // Publish hands the reserved message to the reader.
 func (w *Writer) Publish() {
 	next := w.reservedNext

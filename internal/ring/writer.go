@@ -2,6 +2,7 @@ package ring
 
 import (
 	"sync/atomic"
+	"unsafe"
 
 	"github.com/weft-rdma/weft/internal/fastcopy"
 	"github.com/weft-rdma/weft/internal/spin"
@@ -78,7 +79,7 @@ func (w *Writer) Put(rest []byte) (n int, ok bool) {
 func (w *Writer) prepareSmall(next uint64, size int) {
 	step := roundUp(next+1, prefetchStep) // never beyond the lap
 	if ahead := step + prefetchAhead; size < alignedFrom && ahead+prefetchStep <= w.limit {
-		fastcopy.PrefetchForWrite(w.data[ahead&w.mask:][:prefetchStep])
+		fastcopy.PrefetchForWrite(uintptr(unsafe.Pointer(w.word(ahead))), prefetchStep)
 	}
 	w.smallUntil = min(step, w.limit)
 }

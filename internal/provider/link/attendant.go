@@ -16,7 +16,7 @@ const (
 	pollsPerHelp = 32
 )
 
-// HeavyLoad, in [Round.Load], stands for so many bytes, or for a request whose sender waits for the answer.
+// HeavyLoad is the [Round.Load] of so many bytes, or of a request whose sender waits for the answer.
 const HeavyLoad = 16 << 10
 
 // An attendant polls in place of a program that does not, while a peer keeps a source

@@ -149,8 +149,8 @@ func checkCompletions(t *rapid.T, c provider.CQ, sends, receives uint64) {
 }
 
 func TestRNRDelaysAreInfiniBands(t *testing.T) {
-	for code, microseconds := range map[uint8]time.Duration{0: 655360, 1: 10, 2: 20, 3: 30, 5: 60, 12: 640, 13: 960, 30: 327680, 31: 491520} {
-		if got := rnrDelay(code); got != microseconds*time.Microsecond {
+	for code, microseconds := range map[uint8]int{0: 655360, 1: 10, 2: 20, 3: 30, 5: 60, 12: 640, 13: 960, 30: 327680, 31: 491520} {
+		if got := rnrDelay(code); got != time.Duration(microseconds)*time.Microsecond {
 			t.Errorf("code %d is %v, want %d µs", code, got, microseconds)
 		}
 	}

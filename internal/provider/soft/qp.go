@@ -32,6 +32,7 @@ type qp struct {
 	// For the short cuts.
 	source, sink knownRegion
 	postedAtTake uint32
+	guess        guess
 
 	packet    link.Packet // the one being sent
 	batch     link.Link   // the link on which a batch has begun
@@ -228,7 +229,7 @@ func (q *qp) pump(r *link.Round) {
 	for {
 		// A link takes one message at a time, so replies and requests take turns.
 		replied := q.sq.offset == 0 && q.hasReplies() && q.sendReply()
-		if !(q.replyOffset == 0 && q.sendRequest()) && !replied {
+		if requested := q.replyOffset == 0 && q.sendRequest(); !requested && !replied {
 			break
 		}
 	}

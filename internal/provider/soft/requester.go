@@ -134,25 +134,33 @@ func (q *qp) stallWithoutLink() bool {
 	return true
 }
 
-// transmit sends the next packet of w.
-func (q *qp) transmit(w *sendWQE) bool {
-	sq, p, info := &q.sq, &q.packet, &opcodes[w.op]
-	offset, size := sq.offset, w.length-sq.offset
+func (q *qp) packetFlags(w *sendWQE) link.Flags {
+	info := &opcodes[w.op]
 	flags := info.flags
-	if offset == 0 {
-		flags, w.seq = flags|link.First, q.nextSeq
-	}
 	if w.flags&provider.Solicited != 0 {
 		flags |= link.Solicited
 	}
+	// A later request may be waiting for this one: after a Nak, or to go directly.
+	awaited := w.flags&provider.Unsignalled == 0 || q.window > 0 || info.direct && q.channel != nil
 	switch {
 	case q.typ == provider.UC:
 		flags |= link.Unreliable
-	case q.acked && !info.answered && (w.flags&provider.Unsignalled == 0 || q.window > 0 || info.direct && q.channel != nil):
+	case q.acked && !info.answered && awaited:
 		flags |= link.WantsAck
 	}
 	if q.ackRides() {
 		flags |= link.HasAck
+	}
+	return flags
+}
+
+// transmit sends the next packet of w.
+func (q *qp) transmit(w *sendWQE) bool {
+	sq, p, info := &q.sq, &q.packet, &opcodes[w.op]
+	offset, size := sq.offset, w.length-sq.offset
+	flags := q.packetFlags(w)
+	if offset == 0 {
+		flags, w.seq = flags|link.First, q.nextSeq
 	}
 	p.Op, p.Flags, p.Src, p.Dst, p.Seq, p.Ack = info.packet, flags, q.num, q.attr.DestQPN, w.seq, q.expected
 	p.Offset, p.Imm = offset, w.imm

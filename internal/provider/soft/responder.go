@@ -155,13 +155,14 @@ func (q *qp) takeOther(r *link.Round, p *link.Packet, payload []byte) {
 }
 
 func (q *qp) takeRequest(r *link.Round, p *link.Packet, payload []byte) {
-	if p.Flags&link.First != 0 {
+	switch {
+	case p.Flags&link.First != 0:
 		if q.refusal != nil || !q.begin(p) {
 			return
 		}
-	} else if q.discarding {
+	case q.discarding:
 		return
-	} else if p.Op != q.inProgress || p.Offset != q.placed {
+	case p.Op != q.inProgress || p.Offset != q.placed:
 		q.decline(p, link.Malformed)
 		return
 	}

@@ -112,6 +112,9 @@ func (q *qp) hasRoom() bool {
 var errSendQueueFull = full("the send queue is full; a request keeps its place until its completion, or a later one, has been polled")
 
 func (q *qp) PostSend(list []provider.SendWR) (posted int, err error) {
+	if len(list) == 1 {
+		q.guess.prefetch(&list[0])
+	}
 	q.mu.Lock()
 	if len(list) > 0 && q.clearRoad() {
 		switch list[0].Op {

@@ -53,6 +53,9 @@ func (c *Channel) PutSend(h SendHeader, payload []byte, last bool) bool {
 	return true
 }
 
+// NextAddress returns where the next packet will go, within a batch in which one has gone.
+func (c *Channel) NextAddress() uintptr { return c.out.Address() }
+
 // Withhold keeps the packets that follow from the peer until the batch ends, so that it takes them in one go.
 func (c *Channel) Withhold() {
 	if c.live {
