@@ -21,6 +21,7 @@ import (
 func (p *process) useRegion(s *session) {
 	src, back := s.Buffer(regionSize), s.Buffer(regionSize)
 	for _, size := range []int{8, 5000, regionSize} {
+		time.Sleep(5 * time.Millisecond) // so that the target's device is not polling, and a direct path is taken if there is one
 		s.Do(s.request(verbs.OpWrite, src.Part(0, size)))
 		s.Do(s.request(verbs.OpRead, back.Part(0, size)))
 		back.Expect(0, src.Bytes()[:size])

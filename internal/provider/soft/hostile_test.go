@@ -114,7 +114,7 @@ func TestAQueuePairSurvivesAnyPackets(t *testing.T) {
 					for range rapid.IntRange(1, 3).Draw(t, "packets") {
 						q.Receive(r, l, drawPacket(t, q, key), bytes.Repeat([]byte{0xFF}, rapid.SampledFrom([]int{0, 8, 24, 64}).Draw(t, "payload")))
 					}
-				}), false).Serve()
+				}), false).Poll(new(link.Round))
 			}
 		}
 		if rapid.Bool().Draw(t, "broken") {
