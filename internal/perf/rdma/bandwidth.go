@@ -13,6 +13,7 @@ import (
 const turnBytes = 1 << 20
 
 // stream keeps the send queues full until each lane has posted count requests, or until ends.
+// After an error the tally has the requests that had completed.
 func (s *Session) stream(ctx, until context.Context, count uint64) (tally, error) {
 	before, goal := s.completed, s.completed
 	for i := range s.lanes {
@@ -22,14 +23,16 @@ func (s *Session) stream(ctx, until context.Context, count uint64) (tally, error
 	turn := uint64(max(turnBytes/s.pass.Size, 1))
 	posted, start := s.completed, clock.Now()
 	peak := peakMeter{window: uint64(max(4*s.Options.TxDepth*len(s.lanes), 256)), start: start, first: posted}
-	for stopping := false; s.completed < goal; {
+	var err error
+	for stopping := false; err == nil && s.completed < goal; {
 		if !stopping && until.Err() != nil {
-			if err := ctx.Err(); err != nil {
-				return tally{}, err
+			if err = ctx.Err(); err != nil {
+				break
 			}
 			stopping, goal = true, s.cutShort()
 		}
-		n, err := s.postTurn(turn)
+		var n uint64
+		n, err = s.postTurn(turn)
 		if posted += n; err == nil && n == 0 {
 			err = s.wait(ctx)
 		} else if err == nil {
@@ -38,12 +41,9 @@ func (s *Session) stream(ctx, until context.Context, count uint64) (tally, error
 		if err == nil {
 			err = s.replenish()
 		}
-		if err != nil {
-			return tally{}, err
-		}
 		peak.note(posted, s.completed)
 	}
-	return tally{Sent: goal - before, Elapsed: clock.Now() - start, Peak: peak.best}, nil
+	return tally{Sent: s.completed - before, Elapsed: clock.Now() - start, Peak: peak.best}, err
 }
 
 // cutShort leaves each lane one more request, whose completion covers the unsignalled

@@ -64,6 +64,8 @@ type controlConn struct {
 	peer          string // such as "the server at 192.0.2.1"
 	timeout       time.Duration
 
+	interrupted func() bool // whether this end's caller has ended the run
+
 	// ctx ends, with the reason as its cause, when either end gives up or the peer goes away.
 	ctx      context.Context
 	end      context.CancelCauseFunc
@@ -76,6 +78,7 @@ func openControl(ctx context.Context, conn net.Conn, peerRole string, patience, 
 	c := &controlConn{
 		conn: conn, local: addrPort(conn.LocalAddr()), remote: addrPort(conn.RemoteAddr()),
 		timeout: timeout, messages: make(chan message),
+		interrupted: func() bool { return ctx.Err() != nil },
 	}
 	c.peer = fmt.Sprintf("the %s at %v", peerRole, c.remote.Addr())
 	if err := c.greet(ctx, patience); err != nil {

@@ -39,7 +39,8 @@ func (s *Session) timeFetches(ctx, until context.Context, count uint64, times *p
 		}
 		end := clock.Now()
 		if err != nil {
-			return tally{}, err
+			result.Elapsed = start - begin
+			return result, err
 		}
 		times.Record(max(end-start-overhead, 1))
 		result.Sent++
@@ -67,7 +68,7 @@ func (s *Session) timeRoundTrips(ctx, until context.Context, count uint64, times
 		defer dog.Stop(nil)
 		progress = dog.Progress
 	}
-	l, begin := &s.lanes[0], clock.Now()
+	l, earlier, begin := &s.lanes[0], times.Count(), clock.Now()
 	err = s.ping(ctx)
 	// All bookkeeping, the clock included, follows a post, and so is done while the
 	// message travels. A sample is therefore a wait and the next post; the last takes the first post.
@@ -92,6 +93,8 @@ func (s *Session) timeRoundTrips(ctx, until context.Context, count uint64, times
 	result.Elapsed = previous - begin
 	if errors.Is(context.Cause(ctx), errLost) && errors.Is(err, context.Canceled) {
 		result.Unanswered, err = min(result.Sent, 1), nil
+	} else if err != nil {
+		result.Sent = times.Count() - earlier // the ping in flight is neither answered nor lost
 	}
 	return result, err
 }

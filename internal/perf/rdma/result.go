@@ -14,6 +14,9 @@ type Result struct {
 	Lost       uint64  `json:"lost"`       // of Messages; in a ping-pong, either the ping or its answer
 	Seconds    float64 `json:"seconds"`
 
+	// Partial marks what an interrupted client had measured. The server does not get it.
+	Partial bool `json:"partial,omitempty"`
+
 	// Rate is the messages delivered, or the round trips made, in a second. It is the sum of both directions.
 	Rate     float64 `json:"messages_per_second"`
 	PeakRate float64 `json:"peak_messages_per_second"`

@@ -21,7 +21,8 @@ const (
 )
 
 // Run measures each size, and reports it at both ends. If either end fails or
-// its context ends, both return the reason.
+// its context ends, both return the reason. A client whose context ends may first
+// report a [Result.Partial].
 func (s *Session) Run(report func(Result)) error {
 	if runtime.GOMAXPROCS(0) < 2 {
 		runtime.GOMAXPROCS(2) // the device and the control connection need one beside the measuring loop
@@ -62,6 +63,9 @@ func (s *Session) Run(report func(Result)) error {
 func (s *Session) lead(report func(Result) error) error {
 	for _, size := range s.Options.sizes() {
 		result, err := s.measure(size)
+		if result.Partial {
+			return errors.Join(err, report(result))
+		}
 		if err != nil {
 			return err
 		}
@@ -74,6 +78,7 @@ func (s *Session) lead(report func(Result) error) error {
 	return nil
 }
 
+// measure returns a partial result with its error if the client is interrupted, and its own count is the whole story.
 func (s *Session) measure(size int) (Result, error) {
 	o, times := &s.Options, new(perf.Histogram)
 	receiverCounts := o.usesReceives() && !o.reliable() && !o.Latency
@@ -100,11 +105,16 @@ func (s *Session) measure(size int) (Result, error) {
 			break
 		}
 		ours, theirs, err := s.leadPass(p, times)
-		if err != nil {
-			return Result{}, err
-		}
 		before := out.delivered
 		out.add(ours, theirs, receiverCounts)
+		if err != nil {
+			if !s.control.interrupted() || receiverCounts || o.Bidirectional || out.delivered == 0 {
+				return Result{}, err
+			}
+			result := s.summarise(size, out, flow{}, times)
+			result.Partial = true
+			return result, err
+		}
 		back.add(theirs, ours, receiverCounts)
 		if barren++; out.delivered > before {
 			barren = 0
@@ -113,11 +123,15 @@ func (s *Session) measure(size int) (Result, error) {
 	if out.delivered == 0 || barren == maxBarrenPasses {
 		return Result{}, fmt.Errorf("%s messages of %d bytes are all being lost on the way to or from %s; check that no firewall drops the device's traffic", o.Connection, size, s.control.peer)
 	}
+	return s.summarise(size, out, back, times), nil
+}
+
+func (s *Session) summarise(size int, out, back flow, times *perf.Histogram) Result {
 	result := resultOf(size, out, back)
-	if o.Latency {
+	if s.Options.Latency {
 		result.Latency, result.Times = latencyOf(times), times
 	}
-	return result, nil
+	return result
 }
 
 func (s *Session) leadPass(p pass, times *perf.Histogram) (ours, theirs tally, err error) {

@@ -219,7 +219,7 @@ func TestEitherEndStopsTheOther(t *testing.T) {
 						victim, survivor = server, client
 					}
 					ended, survived := start(victim), start(survivor)
-					for !hasPosted(client, 100) {
+					for posted(client) < 100 {
 						time.Sleep(time.Millisecond)
 					}
 					end(victim)
@@ -234,7 +234,53 @@ func TestEitherEndStopsTheOther(t *testing.T) {
 	}
 }
 
-func hasPosted(s *Session, least uint64) bool {
+func posted(s *Session) uint64 {
 	c := s.device.Counters()
-	return c.Sends+c.Writes+c.Reads+c.Atomics >= least
+	return c.Sends + c.Writes + c.Reads + c.Atomics
+}
+
+func TestInterruptedClientReportsWhatItMeasured(t *testing.T) {
+	cases := map[Options]bool{} // whether the client can tell the figures alone
+	for _, tool := range Tools() {
+		cases[tool.Defaults()] = true
+	}
+	datagrams, bothWays := Tool{Verb: Send}.Defaults(), Tool{Verb: Write}.Defaults()
+	datagrams.Connection, bothWays.Bidirectional = "UD", true
+	cases[datagrams], cases[bothWays] = false, false
+	for o, wantResult := range cases {
+		t.Run(fmt.Sprint(o.Tool, "/", wantResult), func(t *testing.T) {
+			o.Duration = time.Hour
+			ctx, interrupt := context.WithCancel(t.Context())
+			defer interrupt()
+			listener := listen(t, o.Tool, testConfig)
+			accepted := accept(t.Context(), listener)
+			client, err := Dial(ctx, listener.Addr().String(), o, testConfig)
+			closeAtEnd(t, client, err)
+			server := <-accepted
+			following, leading := start(closeAtEnd(t, server.value, server.err)), start(client)
+			awaitMeasuring(client)
+			interrupt()
+			ours, theirs := <-leading, <-following
+			if ours.err == nil || theirs.err == nil || len(theirs.value) > 0 || (len(ours.value) == 1) != wantResult {
+				t.Fatalf("the client has %+v, and the server %+v", ours, theirs)
+			}
+			for _, r := range ours.value {
+				if checkResult(t, &o, r); !r.Partial {
+					t.Errorf("%+v is not marked as partial", r)
+				}
+			}
+		})
+	}
+}
+
+// awaitMeasuring returns once a client is well past its warm-up.
+func awaitMeasuring(client *Session) {
+	awaitMore := func(count uint64) {
+		for goal := posted(client) + count; posted(client) < goal; {
+			time.Sleep(time.Millisecond)
+		}
+	}
+	awaitMore(1)
+	time.Sleep(5 * warmUpTime)
+	awaitMore(4 * uint64(client.Options.TxDepth))
 }
