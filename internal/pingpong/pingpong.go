@@ -8,12 +8,12 @@
 package pingpong
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
-	"net/netip"
 	"syscall"
 	"time"
 
@@ -48,41 +48,11 @@ func Dial(ctx context.Context, server string, o Options) (Result, error) {
 	return (&session{Options: o, conn: conn.(*net.TCPConn), isClient: true}).run(ctx)
 }
 
-// A Server waits for its one client.
-type Server struct {
-	listener *net.TCPListener
-}
-
-// Listen starts a server on "host:port".
-func Listen(address string) (*Server, error) {
-	listener, err := net.Listen("tcp", address)
-	if err != nil {
-		return nil, err
-	}
-	return &Server{listener.(*net.TCPListener)}, nil
-}
-
-// Addr returns the address that the server has.
-func (srv *Server) Addr() netip.AddrPort { return srv.listener.Addr().(*net.TCPAddr).AddrPort() }
-
-// Serve waits for a client, stops listening, and runs. The options must be valid.
-func (srv *Server) Serve(ctx context.Context, o Options) (Result, error) {
-	stop := context.AfterFunc(ctx, func() { _ = srv.listener.Close() })
-	conn, err := srv.listener.AcceptTCP()
-	_ = srv.listener.Close()
-	if !stop() && err != nil {
-		err = fmt.Errorf("%w while waiting for a client", errInterrupted)
-	}
-	if err != nil {
-		return Result{}, err
-	}
-	return (&session{Options: o, conn: conn}).run(ctx)
-}
-
 // A session is one end of a run.
 type session struct {
 	Options
 	conn     *net.TCPConn
+	heard    []byte // what a server has already read from conn
 	isClient bool
 	config   verbs.Config
 	result   Result
@@ -134,7 +104,11 @@ func (s *session) setUp(ctx context.Context, q *queues) (r *rally, connectErr er
 		remote, err = swapAsClient(s.conn, s.result.Local, s.records())
 	} else {
 		// It answers even if it cannot connect, so that the client can name a mismatch too.
-		err = swapAsServer(s.conn, s.result.Local, s.records(), connect)
+		stream := struct {
+			io.Reader
+			io.Writer
+		}{io.MultiReader(bytes.NewReader(s.heard), s.conn), s.conn}
+		err = swapAsServer(stream, s.result.Local, s.records(), connect)
 	}
 	const hint = "both ends must be the same tool"
 	switch inTime := stop(); {

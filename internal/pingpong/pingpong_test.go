@@ -179,3 +179,25 @@ func TestEachEndChecksTheData(t *testing.T) {
 	client.outbound[o.Size-1]++
 	wantError(t, client.play(t.Context(), func() {}), "the message that came back differs")
 }
+
+func TestServerPassesOverConnectionsThatSendNothing(t *testing.T) {
+	o := Options{QueuePairs: 1, Port: 1, MTU: 1024, Size: 8, Iterations: 1, RecvDepth: 1, Timeout: time.Hour}
+	server, err := Listen("127.0.0.1:0")
+	check(t, err)
+	address, strangers, served := server.Addr().String(), make(chan error, 2), make(chan error, 1)
+	server.Stranger = func(err error) { strangers <- err }
+	go func() {
+		_, err := server.Serve(t.Context(), o)
+		served <- err
+	}()
+	lingering, err := net.Dial("tcp", address)
+	check(t, err)
+	defer lingering.Close()
+	brief, err := net.Dial("tcp", address)
+	check(t, err)
+	check(t, brief.Close())
+	wantError(t, <-strangers, brief.LocalAddr().String()+" hung up without a word")
+	_, err = Dial(t.Context(), address, o)
+	check(t, err)
+	check(t, <-served)
+}
