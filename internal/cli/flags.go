@@ -138,3 +138,36 @@ func flagName(flag *pflag.Flag) string {
 	}
 	return fmt.Sprintf("-%s (--%s)", flag.Shorthand, flag.Name)
 }
+
+// explainFlagError replaces package strconv's words for a bad value with what to write.
+func explainFlagError(err error) error {
+	invalid, isInvalid := errors.AsType[*pflag.InvalidValueError](err)
+	number, isNumber := errors.AsType[*strconv.NumError](err)
+	if !isInvalid || !isNumber {
+		return err
+	}
+	advice := "write a whole number, in digits alone"
+	switch kind := invalid.GetFlag().Value.Type(); {
+	case kind == "bool":
+		advice = "write true or false"
+	case kind == "uint16":
+		advice = fmt.Sprintf("write a whole number from 0 to %d", math.MaxUint16)
+	case errors.Is(number, strconv.ErrRange):
+		advice = "the number is out of range"
+	}
+	return fmt.Errorf("%s is %q; %s", flagName(invalid.GetFlag()), number.Num, advice)
+}
+
+// checkAgreement refuses the peer's options if they contradict a flag given to this end, which would else be silently overruled.
+func checkAgreement(given, proposed *pflag.FlagSet, ourRole, theirRole string) error {
+	var conflicts []string
+	proposed.VisitAll(func(theirs *pflag.Flag) {
+		if ours := given.Lookup(theirs.Name); ours.Changed && ours.Value.String() != theirs.Value.String() {
+			conflicts = append(conflicts, fmt.Sprintf("%s is %v at the %s but %v at the %s", flagName(ours), ours.Value, ourRole, theirs.Value, theirRole))
+		}
+	})
+	if conflicts == nil {
+		return nil
+	}
+	return fmt.Errorf("%s; give both the same, or give options to the %s only", strings.Join(conflicts, ", and "), theirRole)
+}

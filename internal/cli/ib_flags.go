@@ -196,6 +196,15 @@ func (f *perftestFlags) check(flags *pflag.FlagSet) (err error) {
 			return fmt.Errorf("%s is 0; it must be at least 1", flagName(flag))
 		}
 	}
+	if flags.Changed("duration") && f.options.Duration == 0 {
+		return errors.New("-D (--duration) is 0; give a time above zero, or a count with -n")
+	}
+	if f.options.AllSizes && flags.Changed("size") {
+		return errors.New("-a (--all) runs every size and -s (--size) runs one; leave out one or the other")
+	}
+	if flags.Changed("duration") && flags.Changed("iters") {
+		return errors.New("-n (--iters) and -D (--duration) each say when to stop; leave out one or the other")
+	}
 	if f.config.Addr, err = netip.ParseAddr(f.source); err != nil && f.source != "" {
 		if f.config.Addr, err = resolveHost(f.source); err != nil {
 			return err
@@ -212,18 +221,9 @@ func (f *perftestFlags) check(flags *pflag.FlagSet) (err error) {
 	return f.options.Check()
 }
 
-// checkPerftestAgreement refuses options that contradict a flag given to the server, which would else be silently overruled.
-func checkPerftestAgreement(server *pflag.FlagSet, proposed rdma.Options) error {
-	var client pflag.FlagSet
-	addPerftestAgreedFlags(&client, &proposed)
-	var conflicts []string
-	client.VisitAll(func(theirs *pflag.Flag) {
-		if ours := server.Lookup(theirs.Name); ours.Changed && ours.Value.String() != theirs.Value.String() {
-			conflicts = append(conflicts, fmt.Sprintf("%s is %v at the server but %v at the client", flagName(ours), ours.Value, theirs.Value))
-		}
-	})
-	if conflicts == nil {
-		return nil
-	}
-	return fmt.Errorf("%s; give both the same, or give options to the client only", strings.Join(conflicts, ", and "))
+// clientFlags returns flags that print a client's options.
+func clientFlags(proposed rdma.Options) *pflag.FlagSet {
+	flags := new(pflag.FlagSet)
+	addPerftestAgreedFlags(flags, &proposed)
+	return flags
 }

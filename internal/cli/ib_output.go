@@ -208,6 +208,9 @@ func (p *perftestPrinter) finish(verdict error) error {
 	p.text("%s", perftestRule)
 	var delivered uint64
 	for _, r := range p.report.Results {
+		if r.Partial {
+			p.notice(" interrupted: the figures for %d bytes are of the first %.2f seconds", r.Size, r.Seconds)
+		}
 		if delivered += r.Messages - r.Lost; r.Lost > 0 {
 			p.notice(" lost: %d of %d messages of %d bytes (%.2f%%); the figures count the rest",
 				r.Lost, r.Messages, r.Size, 100*float64(r.Lost)/float64(r.Messages))

@@ -95,8 +95,10 @@ func (f *perftestFlags) runServer(cmd *cobra.Command, printer *perftestPrinter) 
 	if err != nil {
 		return err
 	}
-	listener.Approve = func(proposed rdma.Options) error { return checkPerftestAgreement(cmd.Flags(), proposed) }
-	listener.Stranger = func(err error) { remark(cmd, "still waiting: %s", escape(err.Error())) }
+	listener.Approve = func(proposed rdma.Options) error {
+		return checkAgreement(cmd.Flags(), clientFlags(proposed), "server", "client")
+	}
+	listener.Stranger = strangerRemarker(cmd)
 	announceListening(cmd, listener.Addr())
 	session, err := listener.Accept(cmd.Context())
 	if err == nil {

@@ -116,7 +116,7 @@ func (f *pingpongFlags) run(cmd *cobra.Command, args []string) error {
 	if f.asJSON {
 		return errors.Join(err, printJSON(out, report))
 	}
-	if err == nil {
+	if interrupted := cmd.Context().Err() != nil; err == nil || interrupted && report.Iterations > 0 {
 		fmt.Fprintf(out, "%d bytes in %.2f seconds = %.2f Mbit/sec\n", report.Bytes, report.Seconds, report.Mbits)
 		fmt.Fprintf(out, "%d iters in %.2f seconds = %.2f usec/iter\n", report.Iterations, report.Seconds, report.RoundTrip)
 	}
@@ -128,6 +128,7 @@ func (f *pingpongFlags) runServer(cmd *cobra.Command) (pingpong.Result, error) {
 	if err != nil {
 		return pingpong.Result{}, err
 	}
+	server.Stranger = strangerRemarker(cmd)
 	announceListening(cmd, server.Addr())
 	return server.Serve(cmd.Context(), f.options)
 }

@@ -59,6 +59,11 @@ func remark(cmd *cobra.Command, format string, args ...any) {
 	}
 }
 
+// strangerRemarker returns what tells the user of a connection that a server has passed over.
+func strangerRemarker(cmd *cobra.Command) func(error) {
+	return func(err error) { remark(cmd, "still waiting: %s", escape(err.Error())) }
+}
+
 // givenFlags repeats the flags that the user gave, but for those named, as arguments for startPeer.
 func givenFlags(cmd *cobra.Command, except ...string) (args []string) {
 	cmd.Flags().Visit(func(flag *pflag.Flag) {

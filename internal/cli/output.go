@@ -9,6 +9,8 @@ import (
 	"time"
 	"unicode/utf16"
 
+	"github.com/spf13/cobra"
+
 	"github.com/weft-rdma/weft/internal/perf"
 )
 
@@ -47,6 +49,36 @@ func printJSON(w io.Writer, value any) error {
 		return string(escaped)
 	}))
 	return err
+}
+
+// A jsonOutput is the standard output of a tool that was given --json.
+type jsonOutput struct {
+	io.Writer
+	written bool
+}
+
+func (o *jsonOutput) Write(b []byte) (int, error) {
+	o.written = true
+	return o.Writer.Write(b)
+}
+
+// expectJSON lets ensureJSON tell whether the tool has printed its document.
+func expectJSON(cmd *cobra.Command) {
+	if asJSON, err := cmd.Flags().GetBool("json"); err == nil && asJSON {
+		cmd.SetOut(&jsonOutput{Writer: cmd.OutOrStdout()})
+	}
+}
+
+// ensureJSON prints the document of a tool that failed before it had one of its own.
+func ensureJSON(cmd *cobra.Command, failure error) error {
+	out, expected := cmd.OutOrStdout().(*jsonOutput)
+	if !expected || out.written {
+		return nil
+	}
+	return printJSON(out, struct {
+		OK    bool   `json:"ok"`
+		Error string `json:"error"`
+	}{Error: failure.Error()})
 }
 
 func errorText(err error) string {

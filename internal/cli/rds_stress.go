@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/netip"
 	"strconv"
-	"strings"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -174,7 +173,9 @@ func (f *stressFlags) runPassive(cmd *cobra.Command, printer *stressPrinter) (*p
 	}
 	printer.status("waiting for incoming connection on %v", listener.Addr())
 	announce(cmd, listener.Addr())
-	run, err := listener.Accept(cmd.Context(), func(proposed stress.Options) error { return checkAgreement(cmd.Flags(), proposed) })
+	run, err := listener.Accept(cmd.Context(), func(proposed stress.Options) error {
+		return checkAgreement(cmd.Flags(), activeFlags(proposed), "passive end", "active end")
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -183,20 +184,10 @@ func (f *stressFlags) runPassive(cmd *cobra.Command, printer *stressPrinter) (*p
 	return run.Run(cmd.Context(), printer.interval)
 }
 
-// checkAgreement refuses options that contradict a flag given to the passive end, which would else be silently overruled.
-func checkAgreement(passive *pflag.FlagSet, proposed stress.Options) error {
-	var active pflag.FlagSet
-	var shown stress.Options
-	addAgreedFlags(&active, &shown)
-	shown = proposed // the flags now print the active end's values
-	var conflicts []string
-	passive.Visit(func(ours *pflag.Flag) {
-		if theirs := active.Lookup(ours.Name); theirs != nil && theirs.Value.String() != ours.Value.String() {
-			conflicts = append(conflicts, fmt.Sprintf("%s is %v at the passive end but %v at the active end", flagName(ours), ours.Value, theirs.Value))
-		}
-	})
-	if conflicts != nil {
-		return fmt.Errorf("%s; give both the same, or give options to the active end only", strings.Join(conflicts, ", and "))
-	}
-	return nil
+// activeFlags returns flags that print the active end's options.
+func activeFlags(proposed stress.Options) *pflag.FlagSet {
+	flags, shown := new(pflag.FlagSet), new(stress.Options)
+	addAgreedFlags(flags, shown)
+	*shown = proposed // only now, since adding the flags resets it
+	return flags
 }

@@ -3,6 +3,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -49,13 +50,16 @@ and also run through a link with that name.`,
   weft rping -c -a 192.0.2.1 -C 3 -v  # on another
   weft recv 192.0.2.1:4000 > copy     # on one host
   weft send 192.0.2.1:4000 original   # on another`,
-		SilenceUsage:     true,
-		SilenceErrors:    true,
-		PersistentPreRun: func(cmd *cobra.Command, _ []string) { cmd.SetContext(untilSignal(cmd)) },
+		SilenceUsage:  true,
+		SilenceErrors: true,
+		PersistentPreRun: func(cmd *cobra.Command, _ []string) {
+			cmd.SetContext(untilSignal(cmd))
+			expectJSON(cmd)
+		},
 	}
 	addPeerFlag(root)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
-		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
+		return fmt.Errorf("%w; see %s --help", explainFlagError(err), cmd.CommandPath())
 	})
 	for _, g := range newGroups() {
 		root.AddGroup(&cobra.Group{ID: g.title, Title: g.title + ":"})
@@ -84,7 +88,7 @@ func Main(args []string) int {
 	root.SetArgs(args)
 	cmd, err := root.ExecuteC()
 	if err != nil {
-		printError(cmd, err)
+		printError(cmd, errors.Join(err, ensureJSON(cmd, err)))
 		return 1
 	}
 	return 0
