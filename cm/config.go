@@ -63,6 +63,7 @@ type Params struct {
 
 	// Prepare is called before the peer can send, to register memory and post
 	// receives. A peer that is not Weft hangs up on a Send that finds none posted.
+	// The connection does not exist yet: a dialler knows only RemoteAddr, and Done is nil.
 	Prepare func(*Conn) error
 
 	// PrivateData goes with the request or the acceptance. It is read after Prepare,

@@ -3,6 +3,7 @@ package cm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"slices"
@@ -15,12 +16,14 @@ import (
 
 // A Conn is a connection. When it ends, at either end's wish or by a fault, its
 // queue pair goes to the error state and outstanding requests complete as flushed.
+// If the Conn made its CQ, waiting there then returns [Conn.Err] once it is empty.
 type Conn struct {
 	QP *verbs.QP
 	PD *verbs.PD // the queue pair's
 	CQ *verbs.CQ // its SendCQ; if the Conn made them, receives complete there too
 
-	impl provider.Conn
+	impl provider.Conn // nil until it is connected
+	peer provider.Peer
 
 	mu    sync.Mutex
 	owned []func() error // what Close undoes, oldest first
@@ -39,7 +42,7 @@ func (cfg Config) Dial(ctx context.Context, address string, params Params) (*Con
 		return nil, opError("dial", netip.AddrPort{}, err)
 	}
 	to := addrs[0]
-	conn, err := cfg.connect(params, func(c *Conn, offer provider.Offer) (conn provider.Conn, err error) {
+	conn, err := cfg.connect(params, provider.Peer{Remote: to}, func(c *Conn, offer provider.Offer) (conn provider.Conn, err error) {
 		for _, to = range addrs {
 			conn, err = provider.Unwrap(c.PD.Device()).Dial(ctx, cfg.Space, cfg.LocalAddr, to, provider.Unwrap(c.QP), offer)
 			if !isUnreachable(err) {
@@ -62,16 +65,20 @@ func isUnreachable(err error) bool {
 	}, errno)
 }
 
+var errDeviceFull = errors.New("no room for another connection")
+
 // connect makes a Conn and its objects around a handshake.
-func (cfg Config) connect(params Params, handshake func(*Conn, provider.Offer) (provider.Conn, error)) (_ *Conn, err error) {
-	c := &Conn{QP: params.QP}
+func (cfg Config) connect(params Params, peer provider.Peer, handshake func(*Conn, provider.Offer) (provider.Conn, error)) (_ *Conn, err error) {
+	c := &Conn{QP: params.QP, peer: peer}
 	defer func() {
 		if err != nil {
 			_ = c.closeOwned() // the first error is the one that matters
 		}
 	}()
 	if c.QP == nil {
-		if err := c.makeQP(cfg, params.Cap); err != nil {
+		if err := c.makeQP(cfg, params.Cap); errors.Is(err, verbs.ErrQueueFull) {
+			return nil, fmt.Errorf("%w: %w", errDeviceFull, err)
+		} else if err != nil {
 			return nil, err
 		}
 	}
@@ -94,9 +101,11 @@ func (cfg Config) connect(params Params, handshake func(*Conn, provider.Offer) (
 			return nil, err
 		}
 	}
+	offer.OwnsCQ = params.QP == nil
 	if c.impl, err = handshake(c, offer); err != nil {
 		return nil, err
 	}
+	c.peer = c.impl.Peer()
 	return c, nil
 }
 
@@ -141,14 +150,14 @@ func (c *Conn) Register(buf []byte, access verbs.Access) (*verbs.MR, error) {
 	return mr, err
 }
 
-// LocalAddr returns this end's address. This and the methods below are not for use in Prepare.
-func (c *Conn) LocalAddr() netip.AddrPort { return c.impl.Peer().Local }
+// LocalAddr returns this end's address.
+func (c *Conn) LocalAddr() netip.AddrPort { return c.peer.Local }
 
 // RemoteAddr returns the peer's address.
-func (c *Conn) RemoteAddr() netip.AddrPort { return c.impl.Peer().Remote }
+func (c *Conn) RemoteAddr() netip.AddrPort { return c.peer.Remote }
 
 // PrivateData returns what the peer sent with its request or its acceptance.
-func (c *Conn) PrivateData() []byte { return c.impl.Peer().Offer.PrivateData }
+func (c *Conn) PrivateData() []byte { return c.peer.Offer.PrivateData }
 
 // ReadLimits returns this end's IRD and ORD, as negotiated.
 func (c *Conn) ReadLimits() (ird, ord int) {
@@ -159,22 +168,41 @@ func (c *Conn) ReadLimits() (ird, ord int) {
 // Datagram returns the peer's UD queue pair, in [SpaceUDP]: the address for
 // [verbs.PD.NewAH], and the RemoteQPN and QKey for sends. Such a Conn is only the
 // answer to a look-up, and does not end when the peer goes.
-func (c *Conn) Datagram() (dest verbs.AHAttr, qpn, qkey uint32) { return c.impl.Datagram() }
+func (c *Conn) Datagram() (dest verbs.AHAttr, qpn, qkey uint32) {
+	if c.impl == nil {
+		return verbs.AHAttr{}, 0, 0
+	}
+	return c.impl.Datagram()
+}
 
 // Done returns a channel that is closed when the connection has ended.
-func (c *Conn) Done() <-chan struct{} { return c.impl.Done() }
+func (c *Conn) Done() <-chan struct{} {
+	if c.impl == nil {
+		return nil
+	}
+	return c.impl.Done()
+}
 
 // Err returns nil until Done is closed, and then an error that matches
 // [ErrDisconnected], or names the fault.
-func (c *Conn) Err() error { return c.impl.Err() }
+func (c *Conn) Err() error {
+	if c.impl == nil {
+		return nil
+	}
+	return c.impl.Err()
+}
 
 // Disconnect ends the connection, and tells the peer. Requests that have not completed
 // may or may not have been carried out. It does nothing if the connection has ended.
-func (c *Conn) Disconnect() { c.impl.Disconnect() }
+func (c *Conn) Disconnect() {
+	if c.impl != nil {
+		c.impl.Disconnect()
+	}
+}
 
 // Close disconnects, and closes what the Conn made and registered. It fails with
 // [verbs.ErrBusy] while the program has objects of its own in a PD that the Conn
-// made, and can then be repeated.
+// made, or as [verbs.MR.Deregister] does, and can then be repeated.
 func (c *Conn) Close() error {
 	c.Disconnect()
 	if err := c.closeOwned(); err != nil {

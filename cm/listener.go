@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"syscall"
 
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/verbs"
@@ -56,8 +57,9 @@ func (l *Listener) Next(ctx context.Context) (*Request, error) {
 	return &Request{impl, l.config}, nil
 }
 
-// Accept waits for a request and accepts it. It passes over clients that give up
-// halfway, unless params names a queue pair or has a Prepare that has run.
+// Accept waits for a request and accepts it. Unless params names a queue pair, it
+// passes over clients that give up halfway, and turns away those for which the
+// process has no descriptors or the device no room. So Prepare may run more than once.
 func (l *Listener) Accept(ctx context.Context, params Params) (*Conn, error) {
 	for {
 		request, err := l.Next(ctx)
@@ -65,10 +67,15 @@ func (l *Listener) Accept(ctx context.Context, params Params) (*Conn, error) {
 			return nil, err
 		}
 		conn, err := request.Accept(ctx, params)
-		if !errors.Is(err, provider.ErrAbandoned) || params.QP != nil || params.Prepare != nil {
+		if params.QP != nil || !concernsOneClient(err) {
 			return conn, err
 		}
 	}
+}
+
+func concernsOneClient(err error) bool {
+	return errors.Is(err, provider.ErrAbandoned) || errors.Is(err, errDeviceFull) ||
+		errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
 }
 
 // Close ends Next, and drops the requests that it has not returned. Connections go on.
@@ -103,7 +110,7 @@ func (r *Request) ReadLimits() (ird, ord int) {
 
 // Accept completes the connection. If that fails, the request has been rejected.
 func (r *Request) Accept(ctx context.Context, params Params) (*Conn, error) {
-	conn, err := r.config.connect(params, func(c *Conn, offer provider.Offer) (provider.Conn, error) {
+	conn, err := r.config.connect(params, r.impl.Peer(), func(c *Conn, offer provider.Offer) (provider.Conn, error) {
 		return r.impl.Accept(ctx, provider.Unwrap(c.QP), offer)
 	})
 	if err != nil {

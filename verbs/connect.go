@@ -46,7 +46,12 @@ func (qp *QP) Endpoint() Endpoint {
 
 // Connect takes an RC or UC queue pair from RESET or INIT to RTS, toward remote,
 // which must do likewise. It does not wait for the peer. It is BringUp(qp.AttrFor(remote)).
-func (qp *QP) Connect(remote Endpoint) error { return qp.BringUp(qp.AttrFor(remote)) }
+func (qp *QP) Connect(remote Endpoint) error {
+	if qp.config.Type == UD {
+		return invalid("a UD queue pair has no one peer to connect to; use BringUp, and an AH for each send")
+	}
+	return qp.BringUp(qp.AttrFor(remote))
+}
 
 // AttrFor returns attributes that suit most uses: every remote right (a region's
 // own still apply), as many Reads as the device allows, no end to RNR retries, and

@@ -115,6 +115,7 @@ func (qp *QP) AttachMulticast(group GID) error { return qp.impl.AttachMulticast(
 func (qp *QP) DetachMulticast(group GID) error { return qp.impl.DetachMulticast(group) }
 
 // Close destroys the queue pair. Requests that are outstanding get no completion,
-// and their buffers are free again. It fails with [ErrBusy] while the queue pair is
+// and their buffers are free again; completions that are already in a CQ stay there.
+// It fails with [ErrBusy] while the queue pair is
 // attached to a multicast group.
 func (qp *QP) Close() error { return qp.impl.Close() }

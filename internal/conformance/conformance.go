@@ -23,7 +23,7 @@ var connected = slices.Concat(transferTests, postingTests, orderTests, faultTest
 	windowTests, cqTests, srqTests, concurrencyTests, []test{randomRequestsMatchAModel})
 
 // byHand sets attributes and states itself, or has no use for a connection.
-var byHand = slices.Concat(objectTests, stateTests, retryTests, unreliableTests, datagramTests)
+var byHand = slices.Concat(objectTests, stateTests, retryTests, transitionTests, unreliableTests, datagramTests)
 
 // Run runs the suite. Each test is a subtest with its function's name.
 func Run(t *testing.T, target Target) {

@@ -8,7 +8,7 @@ import (
 var windowTests = []test{
 	aWindowGrantsOnlyItsRangeAndRights, aWindowsKeyCanBeRevoked, aType1WindowServesItsDomainAndAType2ItsQueuePair,
 	aType2WindowTakesAKeyAndOffsets, aSendRightAfterABindMayCarryItsKey, badBindsFail, onlyAType2WindowCanBeInvalidated,
-	aRetriedSendDoesNotRepeatTheBindsBehindIt,
+	aRetriedSendDoesNotRepeatTheBindsBehindIt, aBindCompletesBehindAnUnsignalledSend, aRetriedSendIsNotBlamedForWhatIsBehindIt,
 }
 
 const windowAt, windowLen = 64, 128
@@ -247,4 +247,20 @@ func aRetriedSendDoesNotRepeatTheBindsBehindIt(t *rig.T) {
 	}
 	w.key = key
 	w.wantWritable(w.write(w.a, 0, 8), 0)
+}
+
+func aBindCompletesBehindAnUnsignalledSend(t *rig.T) {
+	w := newWindow(t, verbs.MWType2)
+	w.a.Recv(0, nil)
+	w.b.Post(verbs.SendWR{Flags: verbs.Unsignalled})
+	w.bind(w.usual())
+}
+
+func aRetriedSendIsNotBlamedForWhatIsBehindIt(t *rig.T) {
+	w := newWindow(t, verbs.MWType2)
+	w.b.Post(verbs.SendWR{ID: 5}, verbs.SendWR{ID: 6, Op: verbs.OpLocalInvalidate, RKey: w.mw.RKey()})
+	awaitRNR(t, w.b, w.a)
+	w.a.Recv(0, nil)
+	w.b.Sent(5)
+	w.b.Completes(w.b.SendCQ, 6, verbs.StatusBindError)
 }

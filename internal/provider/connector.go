@@ -34,7 +34,10 @@ const MaxPrivateData = 508
 type Offer struct {
 	PrivateData []byte
 	IRD, ORD    int
-	RNRRetry    uint8 // for this end's own sends; it does not travel
+
+	// These do not travel.
+	RNRRetry uint8 // for this end's own sends
+	OwnsCQ   bool  // nothing else uses the queue pair's CQ, so waiting there ends with the connection
 }
 
 // A Peer is what is known of the other end.

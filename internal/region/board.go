@@ -1,6 +1,7 @@
 package region
 
 import (
+	"math"
 	"sync"
 	"sync/atomic"
 	"unsafe"
@@ -91,8 +92,8 @@ func (b *Board) OpenGate(gate int, ticket uint64, access Access, domain uint16) 
 	b.layout.gates[gate].Store(gateWord(ticket, access, domain))
 }
 
-// CloseGate undoes OpenGate. Copies that have begun go on.
-func (b *Board) CloseGate(gate int) { b.layout.gates[gate].Store(0) }
+// CloseGate undoes OpenGate. Copies that have begun go on, and their lanes show them.
+func (b *Board) CloseGate(gate int) { b.layout.gates[gate].Swap(0) }
 
 // Publish shows a region, if there is room.
 func (b *Board) Publish(r *Region, place Placement) {
@@ -135,8 +136,8 @@ func (b *Board) Withdraw(r *Region, drain func(key uint32) error) error {
 // So many goroutines can copy to one peer at once. Any more take the slower path.
 const laneCount = 16
 
-// Lanes are the marks of one peer, in memory that both share. Each holds a key and
-// a count, which is odd while a copy is under way.
+// Lanes are the marks of one peer, in memory that both share. Each holds a key, a gate
+// and a count, which is odd while a copy is under way.
 type Lanes [laneCount]struct {
 	mark atomic.Uint64
 	_    [120]byte
@@ -145,10 +146,28 @@ type Lanes [laneCount]struct {
 // Marks are some of the copies that are under way.
 type Marks [laneCount]uint64
 
-// Marks returns those that use key.
-func (l *Lanes) Marks(key uint32) (marks Marks) {
+const (
+	countBits = 18
+	countMask = 1<<countBits - 1
+)
+
+func newMark(key uint32, gate int, count uint64) uint64 {
+	return uint64(key)<<32 | uint64(gate)<<countBits | count&countMask
+}
+
+// A Filter selects copies.
+type Filter struct{ mask, value uint64 }
+
+// WithKey selects the copies that use a key.
+func WithKey(key uint32) Filter { return Filter{newMark(math.MaxUint32, 0, 1), newMark(key, 0, 1)} }
+
+// ThroughGate selects the copies that came through a gate.
+func ThroughGate(gate int) Filter { return Filter{newMark(0, Gates-1, 1), newMark(0, gate, 1)} }
+
+// Marks returns those that f selects.
+func (l *Lanes) Marks(f Filter) (marks Marks) {
 	for i := range l {
-		if mark := l[i].mark.Load(); mark&1 != 0 && uint32(mark>>32) == key {
+		if mark := l[i].mark.Load(); mark&f.mask == f.value {
 			marks[i] = mark
 		}
 	}

@@ -11,26 +11,19 @@ import (
 // Programs wait for a Write by watching its last byte or word.
 const tailLen = 8
 
-// A copy cannot be preempted, and would hold up the garbage collector.
-const maxUninterrupted = 4 << 20
-
 // Place copies src to the start of dst, its last bytes after all the others.
 func Place(dst, src []byte) {
-	if len(src) == tailLen {
-		copyWord(dst, src)
+	body := len(src) - tailLen
+	if body < 0 {
+		Copy(dst, src)
 		return
 	}
-	for len(src) > tailLen {
-		n := min(len(src)-tailLen, maxUninterrupted)
-		copyPreemptibly(dst[:n], src[:n])
-		dst, src = dst[n:], src[n:]
+	if body > 0 {
+		Copy(dst, src[:body])
+		spin.OrderStores()
 	}
-	spin.OrderStores()
-	Copy(dst, src)
+	copyWord(dst[body:], src[body:])
 }
-
-//go:noinline
-func copyPreemptibly(dst, src []byte) { Copy(dst, src) }
 
 // A Copier is [Copy] into a buffer that another core reads next.
 type Copier struct{ fast fastcopy.Copier }

@@ -101,8 +101,11 @@ func (r *Route) Open(key uint32, need Access, addr uint64, length uint32) bool {
 		r.Close()
 		return false
 	}
-	if whole := p.mapped(post); within(offset, uint64(length), uint64(len(whole))) {
-		r.Mem, r.last = whole[offset:][:length], openedRegion{&post.tag, gate, tag, gateWas, access & post.access, post.addr, whole}
+	last := &r.last
+	last.tag, last.gate, last.tagWas, last.gateWas = &post.tag, gate, tag, gateWas
+	last.access, last.addr, last.mem = access&post.access, post.addr, p.mapped(post)
+	if within(offset, uint64(length), uint64(len(last.mem))) {
+		r.Mem = last.mem[offset:][:length]
 		return true
 	}
 	if r.Mem, r.address = nil, post.address+offset; !p.process.usable.Load() {
@@ -112,24 +115,26 @@ func (r *Route) Open(key uint32, need Access, addr uint64, length uint32) bool {
 	return true
 }
 
-// An openedRegion is a mapped region that may be used for as long as two words of the board stay as they were.
+// An openedRegion is a region that may be used for as long as two words of the board stay as they were.
 type openedRegion struct {
 	tag, gate       *atomic.Uint64
 	tagWas, gateWas uint64
 	access          Access
 	addr            uint64
-	mem             []byte
+	mem             []byte // nil unless it is mapped
 }
 
-// Reopen is a faster Open for the mapped region that was opened last. It returns the
-// target, which is not empty, or nil.
+func (o *openedRegion) isOpen() bool { return o.tag.Load() == o.tagWas && o.gate.Load() == o.gateWas }
+
+// Reopen is a faster Open for the region that was opened last, if it is mapped. It
+// returns the target, of 1 to [MaxPiece] bytes, or nil.
 func (r *Route) Reopen(key uint32, need Access, addr uint64, length int) []byte {
 	last := &r.last
 	offset := addr - last.addr
-	if uint32(last.tagWas) != key || last.access&need == 0 || !within(offset, uint64(length), uint64(len(last.mem))) || !r.mark(key) {
+	if uint32(last.tagWas) != key || last.access&need == 0 || length > MaxPiece || !within(offset, uint64(length), uint64(len(last.mem))) || !r.mark(key) {
 		return nil
 	}
-	if last.tag.Load() != last.tagWas || last.gate.Load() != last.gateWas {
+	if !last.isOpen() {
 		r.Close()
 		return nil
 	}
@@ -140,8 +145,8 @@ func (r *Route) mark(key uint32) bool {
 	lanes := r.Peer.lanes
 	for i := range uint(len(lanes)) {
 		lane := &lanes[(uint(r.Gate)+i)%uint(len(lanes))].mark
-		if old := lane.Load(); old&1 == 0 && lane.CompareAndSwap(old, uint64(key)<<32|uint64(uint32(old)+1)) {
-			r.lane, r.idle = lane, uint64(uint32(old)+2)
+		if old := lane.Load(); old&1 == 0 && lane.CompareAndSwap(old, newMark(key, r.Gate, old+1)) {
+			r.lane, r.idle = lane, (old+2)&countMask
 			return true
 		}
 	}
@@ -183,29 +188,35 @@ func (p *Peer) chunk(offset, size uint64) *mapping {
 	return m
 }
 
-// Write copies the parts into the target, which is as long as they are together,
-// and its last bytes last. It reports false if the kernel refused, maybe part-way.
-func (r *Route) Write(parts [][]byte) bool {
-	if r.Mem == nil {
-		return r.Peer.process.copy(unix.SYS_PROCESS_VM_WRITEV, parts, r.address)
-	}
-	dst := r.Mem
-	for _, part := range parts {
-		Place(dst, part)
-		dst = dst[len(part):]
-	}
-	return true
-}
+// MaxPiece is the most that is copied without a look at the board, so that an owner
+// who withdraws a key or closes a gate does not wait long, nor does the garbage collector.
+const MaxPiece = 4 << 20
 
-// Read is the reverse of Write.
-func (r *Route) Read(parts [][]byte) bool {
-	if r.Mem == nil {
-		return r.Peer.process.copy(unix.SYS_PROCESS_VM_READV, parts, r.address)
+// Copy writes the parts to the target, its last bytes last, or reads the target into them.
+// It is as long as they are together. If Copy reports false, it has stopped part-way,
+// because the kernel refused or the peer has changed its mind.
+func (r *Route) Copy(write bool, parts [][]byte, length int) bool {
+	if r.Mem == nil && length <= MaxPiece {
+		return r.Peer.process.copy(write, parts, r.address)
 	}
-	src := r.Mem
+	done := 0
 	for _, part := range parts {
-		Place(part, src[:len(part)])
-		src = src[len(part):]
+		for len(part) > 0 {
+			piece := part[:min(len(part), MaxPiece)]
+			switch {
+			case !r.last.isOpen():
+				return false
+			case r.Mem == nil:
+				if !r.Peer.process.copy(write, [][]byte{piece}, r.address+uint64(done)) {
+					return false
+				}
+			case write:
+				Place(r.Mem[done:], piece)
+			default:
+				Copy(piece, r.Mem[done:])
+			}
+			part, done = part[len(piece):], done+len(piece)
+		}
 	}
 	return true
 }

@@ -28,7 +28,7 @@ func (p *process) open(config PeerConfig) {
 		return
 	}
 	identity := make([]byte, 8)
-	p.usable.Store(p.copy(unix.SYS_PROCESS_VM_READV, [][]byte{identity}, config.BoardAddress) &&
+	p.usable.Store(p.copy(false, [][]byte{identity}, config.BoardAddress) &&
 		binary.NativeEndian.Uint64(identity) == config.Identity)
 }
 
@@ -46,7 +46,7 @@ func (p *process) alive() bool {
 	return ready == 0 || errno == unix.EINTR // a signal is noticed only if nothing is ready
 }
 
-func (p *process) copy(call uintptr, parts [][]byte, address uint64) bool {
+func (p *process) copy(write bool, parts [][]byte, address uint64) bool {
 	var local [MaxParts]unix.Iovec
 	total := 0
 	for i, part := range parts {
@@ -54,7 +54,11 @@ func (p *process) copy(call uintptr, parts [][]byte, address uint64) bool {
 		total += len(part)
 	}
 	remote, count := [2]unix.RemoteIovec{{Base: uintptr(address), Len: total}}, 1
-	if call == unix.SYS_PROCESS_VM_WRITEV && total > tailLen {
+	call := uintptr(unix.SYS_PROCESS_VM_READV)
+	if write {
+		call = unix.SYS_PROCESS_VM_WRITEV
+	}
+	if write && total > tailLen {
 		remote[0].Len -= tailLen
 		remote[1], count = unix.RemoteIovec{Base: uintptr(address) + uintptr(total-tailLen), Len: tailLen}, 2
 	}

@@ -130,11 +130,11 @@ func openRoute(t *testing.T, mem []byte) (*Board, *Region, *Route) {
 func TestAWithdrawnKeyIsWaitedForAndThenRefused(t *testing.T) {
 	mem, _ := Alloc(64)
 	board, r, route := openRoute(t, mem)
-	if !route.Open(r.Key, provider.RemoteWrite, 1010, 2) || !route.Write([][]byte{{1}, {2}}) || mem[10] != 1 || mem[11] != 2 {
+	if !route.Open(r.Key, provider.RemoteWrite, 1010, 2) || !route.Copy(true, [][]byte{{1}, {2}}, 2) || mem[10] != 1 || mem[11] != 2 {
 		t.Fatalf("the Write did not land: %v", mem)
 	}
 	drain := func(key uint32) error {
-		if marks := route.Peer.lanes.Marks(key); marks.Any() {
+		if marks := route.Peer.lanes.Marks(WithKey(key)); marks.Any() {
 			return syscall.EBUSY
 		}
 		return nil

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 	"syscall"
 	"time"
@@ -13,8 +12,6 @@ import (
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
 	"github.com/weft-rdma/weft/internal/provider/link/iwarp"
-	"github.com/weft-rdma/weft/internal/provider/link/udp"
-	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/internal/wire/hello"
 )
 
@@ -43,21 +40,6 @@ func (p *pendingLink) cancel() {
 	if p != nil && p.stop != nil {
 		p.stop()
 	}
-}
-
-func (d *device) openPorts() (err error) {
-	var addr netip.AddrPort
-	if d.self.ip.IsValid() {
-		addr = d.addr()
-		if d.listener, err = iwarp.Listen(addr); err != nil {
-			return err
-		}
-	}
-	if d.udp, err = udp.Open(d.engine, d, addr, portOf); err != nil && d.listener != nil {
-		d.listener.Close()
-		d.listener = nil
-	}
-	return err
 }
 
 // awaitLink starts to connect. It is called on the way to RTR.
@@ -159,38 +141,6 @@ func (q *qp) giveUpConnecting() {
 		cause = "cannot connect: " + q.pending.lastErr.Error()
 	}
 	q.lose(&link.Break{Status: provider.StatusRetryExceeded, Cause: cause})
-}
-
-// serveHandshakes reads the MPA request of each connection to l on a goroutine of
-// its own, so that a silent caller holds up no other, until ctx ends.
-func (d *device) serveHandshakes(ctx context.Context, l *net.TCPListener, space provider.PortSpace, limit int, handle func(context.Context, *iwarp.Conn)) {
-	slots := make(chan struct{}, limit)
-	accept := func() (*net.TCPConn, error) {
-		select {
-		case slots <- struct{}{}:
-		case <-ctx.Done():
-			return nil, net.ErrClosed
-		}
-		c, err := l.AcceptTCP()
-		if err != nil {
-			<-slots
-		}
-		return c, err
-	}
-	d.engine.Running.Go(func() {
-		sock.Serve(accept, func(tcp *net.TCPConn) {
-			d.engine.Running.Go(func() {
-				defer func() { <-slots }()
-				bounded, cancel := context.WithTimeout(ctx, handshakeTimeout)
-				defer cancel()
-				if c, err := iwarp.ReadRequest(bounded, tcp, space); err != nil {
-					d.config.Logger.Debug("connection request dropped", "cause", err)
-				} else {
-					handle(bounded, c)
-				}
-			})
-		})
-	})
 }
 
 func (d *device) serveByHand() {

@@ -19,6 +19,8 @@ type connection struct {
 	peer  provider.Peer
 	hello hello.Hello // the peer's, if that is Weft
 
+	ownsCQ bool
+
 	once sync.Once
 	done chan struct{}
 	err  error
@@ -54,7 +56,7 @@ func (c *connection) Disconnect() { c.abort(provider.ErrDisconnected, true) }
 func (c *connection) abort(cause error, asked bool) {
 	q := c.qp
 	q.mu.Lock()
-	defer q.mu.Unlock()
+	defer q.unlockAndSettle()
 	if q.conn == c {
 		q.fail(failure{cause: cause, asked: asked})
 	}
@@ -64,7 +66,8 @@ func (c *connection) abort(cause error, asked bool) {
 // A handshake is what follows MPA's request and reply. Between Weft peers the
 // dialler sends a hello, the listener answers with its own and decides whether to
 // move to shared memory, and the dialler confirms. Each is in RTS before it speaks
-// its last, so the first request finds its peer ready.
+// its last, so the first request finds its peer ready. Where the socket is then
+// closed, the listener confirms too, or the dialler could not tell if it had given up.
 type handshake struct {
 	*connection
 	tcp   *iwarp.Conn
@@ -83,7 +86,7 @@ func newHandshake(target provider.QP, offer provider.Offer) (*handshake, error) 
 	if !ok {
 		return nil, invalid("the queue pair is not one of %s", Name)
 	}
-	return &handshake{connection: &connection{qp: q, done: make(chan struct{})}, offer: offer, psn: rand.Uint32N(mask24/2) + 1}, nil
+	return &handshake{connection: &connection{qp: q, ownsCQ: offer.OwnsCQ, done: make(chan struct{})}, offer: offer, psn: rand.Uint32N(mask24/2) + 1}, nil
 }
 
 // meet lowers the Read limits to what the peer has offered.
@@ -147,6 +150,11 @@ func (h *handshake) call(ctx context.Context) error {
 	if err := h.say(nearby); err != nil {
 		return err
 	}
+	if nearby {
+		if _, err := h.tcp.ReadHello(ctx); err != nil {
+			return err
+		}
+	}
 	return h.takeOver(nearby)
 }
 
@@ -157,7 +165,7 @@ func (h *handshake) answer(ctx context.Context) error {
 	if err := h.hear(ctx); err != nil {
 		return err
 	}
-	nearby, mismatch := h.nearby(), h.checkType()
+	nearby, mismatch := h.nearby() && h.sharesMemory(ctx), h.checkType()
 	if mismatch == nil {
 		if err := h.bringUp(ctx, nearby); err != nil {
 			return err
@@ -169,7 +177,28 @@ func (h *handshake) answer(ctx context.Context) error {
 	if _, err := h.tcp.ReadHello(ctx); err != nil {
 		return err
 	}
+	if nearby {
+		if err := h.say(nearby); err != nil {
+			return err
+		}
+	}
 	return h.takeOver(nearby)
+}
+
+// sharesMemory reports whether a channel to the peer comes up. Either end may lack the descriptors.
+func (h *handshake) sharesMemory(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout/2)
+	defer cancel()
+	d := h.qp.device
+	slot, _ := shm.Split(h.hello.QPN)
+	channel, err := d.hub.Connect(slot)
+	if err == nil {
+		err = channel.Await(ctx)
+	}
+	if err != nil {
+		d.config.Logger.Warn("using TCP, for want of shared memory", "peer", h.peer.Remote, "cause", err)
+	}
+	return err == nil
 }
 
 func (h *handshake) checkReach() error {

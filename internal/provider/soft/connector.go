@@ -10,6 +10,7 @@ import (
 
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link/iwarp"
+	"github.com/weft-rdma/weft/internal/sock"
 )
 
 // A listener holds so many requests that it has not handed on, and leaves the rest to the kernel's backlog.
@@ -144,4 +145,36 @@ func (d *device) Dial(ctx context.Context, space provider.PortSpace, from netip.
 	}
 	h.meet(c)
 	return h.finish(h.call(ctx))
+}
+
+// serveHandshakes reads the MPA request of each connection to l on a goroutine of
+// its own, so that a silent caller holds up no other, until ctx ends.
+func (d *device) serveHandshakes(ctx context.Context, l *net.TCPListener, space provider.PortSpace, limit int, handle func(context.Context, *iwarp.Conn)) {
+	slots := make(chan struct{}, limit)
+	accept := func() (*net.TCPConn, error) {
+		select {
+		case slots <- struct{}{}:
+		case <-ctx.Done():
+			return nil, net.ErrClosed
+		}
+		c, err := l.AcceptTCP()
+		if err != nil {
+			<-slots
+		}
+		return c, err
+	}
+	d.engine.Running.Go(func() {
+		sock.Serve(accept, func(tcp *net.TCPConn) {
+			d.engine.Running.Go(func() {
+				defer func() { <-slots }()
+				bounded, cancel := context.WithTimeout(ctx, handshakeTimeout)
+				defer cancel()
+				if c, err := iwarp.ReadRequest(bounded, tcp, space); err != nil {
+					d.config.Logger.Debug("connection request dropped", "cause", err)
+				} else {
+					handle(bounded, c)
+				}
+			})
+		})
+	})
 }

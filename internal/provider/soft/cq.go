@@ -33,6 +33,7 @@ type cq struct {
 	armed    arming
 	sleepers int
 	broken   error // it has overflowed, or is closed
+	finished error // why there is no point in waiting
 
 	wake     chan struct{} // for one sleeper, who passes it on
 	notified chan struct{}
@@ -57,7 +58,7 @@ func (c *cq) unlock() {
 	if c.plain.Load() != plain {
 		spin.StoreRelease(&c.plain, plain)
 	}
-	if c.sleepers > 0 && (c.count > 0 || c.broken != nil) {
+	if c.sleepers > 0 && (c.count > 0 || c.broken != nil || c.finished != nil) {
 		spin.Signal(c.wake)
 	}
 	c.mu.Unlock()
@@ -110,6 +111,18 @@ func (c *cq) take(out []provider.WC) (n int, err error) {
 	}
 	spin.StoreRelease(&c.taken, c.added-uint64(c.count))
 	return n, nil
+}
+
+// finish ends waiting on an empty queue, unless the program has given it a second queue pair.
+func (c *cq) finish(cause error) {
+	c.device.mu.Lock()
+	alone := c.users[kindQP] == 1
+	c.device.mu.Unlock()
+	if alone {
+		c.mu.Lock()
+		c.finished = cause
+		c.unlock()
+	}
 }
 
 func (c *cq) Arm(solicitedOnly bool) error {

@@ -7,9 +7,10 @@
 //
 // # Locks
 //
-// In the order in which they are taken: a link's source; a queue pair; a link's
-// sending lock; a window; and last, one at a time, a CQ, an SRQ, the events or the
-// device. Registered memory is touched only under a queue pair's lock.
+// In the order in which they are taken: the multicast groups or a region that is being
+// deregistered; a link's source; a queue pair; the hub; a link's sending lock; a
+// channel's list of owners or a window; a CQ or an SRQ; the events or the device.
+// Registered memory is touched only under a queue pair's lock.
 package soft
 
 import (
@@ -25,6 +26,7 @@ import (
 
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
+	"github.com/weft-rdma/weft/internal/provider/link/iwarp"
 	"github.com/weft-rdma/weft/internal/provider/link/shm"
 	"github.com/weft-rdma/weft/internal/provider/link/udp"
 	"github.com/weft-rdma/weft/internal/region"
@@ -256,4 +258,19 @@ func (d *device) find(qpn uint32) *qp {
 		return d.qps[index].Load()
 	}
 	return nil
+}
+
+func (d *device) openPorts() (err error) {
+	var addr netip.AddrPort
+	if d.self.ip.IsValid() {
+		addr = d.addr()
+		if d.listener, err = iwarp.Listen(addr); err != nil {
+			return err
+		}
+	}
+	if d.udp, err = udp.Open(d.engine, d, addr, portOf); err != nil && d.listener != nil {
+		d.listener.Close()
+		d.listener = nil
+	}
+	return err
 }

@@ -42,6 +42,15 @@ func (q *qp) updateGate(open bool) {
 	board.OpenGate(q.index(), ticket(q.typ, q.attr.DestQPN, q.attr.RecvPSN), access, q.domain)
 }
 
+// unlockAndSettle also waits for a direct copy that the peer began before the gate closed.
+func (q *qp) unlockAndSettle() {
+	left := q.left
+	q.left = nil
+	if q.mu.Unlock(); left != nil {
+		left.DrainGate(q.index())
+	}
+}
+
 // ChannelUp implements [shm.Owner].
 func (q *qp) ChannelUp() {
 	q.mu.Lock()
@@ -66,7 +75,7 @@ func (q *qp) tryDirect(w *sendWQE) directOutcome {
 	outcome := q.useTarget(w)
 	route.Close()
 	if outcome == copied {
-		w.state, q.detours = done, 0
+		w.state, q.detours, q.window, q.giveUpAt = done, 0, 0, 0
 		q.advance()
 	}
 	return outcome
@@ -109,10 +118,8 @@ func (q *qp) useTarget(w *sendWQE) directOutcome {
 		for rest := old[:]; len(parts) > 0; rest, parts = rest[len(parts[0]):], parts[1:] {
 			region.Copy(parts[0], rest)
 		}
-	case w.op == provider.OpWrite:
-		ok = route.Write(parts)
 	default:
-		ok = route.Read(parts)
+		ok = route.Copy(w.op == provider.OpWrite, parts, int(w.length))
 	}
 	switch {
 	case !ok:

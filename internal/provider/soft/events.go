@@ -15,7 +15,8 @@ const maxEvents = 4 * maxQP
 type eventQueue struct {
 	mu      sync.Mutex
 	queue   []provider.Event
-	byOwner map[any]int // how many are queued
+	byOwner map[any]int // how many are queued, for each object that is open
+	stale   int         // how many are queued for the others
 	wake    chan struct{}
 }
 
@@ -24,36 +25,43 @@ func (e *eventQueue) init() { e.byOwner, e.wake = map[any]int{}, make(chan struc
 func (e *eventQueue) raise(kind provider.EventKind, owner any, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if len(e.queue) < maxEvents {
+	if len(e.queue)-e.stale < maxEvents {
 		e.queue = append(e.queue, provider.Event{Kind: kind, Owner: owner, Err: err})
 		e.byOwner[owner]++
 		spin.Signal(e.wake)
 	}
 }
 
-func (e *eventQueue) take() (event provider.Event, ok bool) {
+func (e *eventQueue) isStale(event provider.Event) bool { return e.byOwner[event.Owner] == 0 }
+
+func (e *eventQueue) take() (provider.Event, bool) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if len(e.queue) == 0 {
-		return event, false
+	for len(e.queue) > 0 {
+		event := e.queue[0]
+		e.queue[0], e.queue = provider.Event{}, e.queue[1:]
+		if e.isStale(event) {
+			e.stale--
+			continue
+		}
+		if e.byOwner[event.Owner]--; e.isStale(event) {
+			delete(e.byOwner, event.Owner)
+		}
+		if len(e.queue) > 0 {
+			spin.Signal(e.wake)
+		}
+		return event, true
 	}
-	event, e.queue[0] = e.queue[0], event
-	if e.queue = e.queue[1:]; len(e.queue) > 0 {
-		spin.Signal(e.wake)
-	}
-	if e.byOwner[event.Owner]--; e.byOwner[event.Owner] == 0 {
-		delete(e.byOwner, event.Owner)
-	}
-	return event, true
+	return provider.Event{}, false
 }
 
 // discard drops the events of an object that is being closed.
 func (e *eventQueue) discard(owner any) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.byOwner[owner] > 0 {
-		delete(e.byOwner, owner)
-		e.queue = slices.DeleteFunc(e.queue, func(event provider.Event) bool { return event.Owner == owner })
+	e.stale += e.byOwner[owner]
+	if delete(e.byOwner, owner); 2*e.stale > len(e.queue) {
+		e.queue, e.stale = slices.DeleteFunc(e.queue, e.isStale), 0
 	}
 }
 

@@ -1,9 +1,6 @@
 package soft
 
 import (
-	"sync/atomic"
-
-	"github.com/weft-rdma/weft/internal/fastcopy"
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
 	"github.com/weft-rdma/weft/internal/provider/link/shm"
@@ -13,8 +10,8 @@ import (
 
 // This file has short cuts for the requests whose whole cost is in this package:
 // small Sends, and mapped Writes and Reads, of one buffer, on RC between Weft peers, when nothing is
-// amiss. Each takes a third of the instructions of the general path. It decides
-// nothing: whatever is unusual or wrong it leaves untouched, for that path.
+// amiss. Each takes a third of the instructions of the general path. Whatever
+// is unusual or wrong it leaves untouched, for that path.
 
 // A knownRegion is the last region that a queue pair has found fit for some use.
 // Deregister clears it.
@@ -39,23 +36,6 @@ func (q *qp) learn(k *knownRegion, s sge, need provider.Access, domain uint16) [
 		*k = knownRegion{s.lkey, r.Mem}
 	}
 	return mem
-}
-
-// A guess is where a lone request will land, if it is like the last. Fetching those
-// cache lines from the peer's core while the locks are taken saves a tenth of the latency.
-type guess struct {
-	record    atomic.Uint64 // of a Send
-	writeBias atomic.Uint64 // added to a Write's RemoteAddr
-}
-
-func (g *guess) prefetch(wr *provider.SendWR) {
-	if wr.Op == provider.OpWrite {
-		if bias := g.writeBias.Load(); bias != 0 {
-			fastcopy.PrefetchForWrite(uintptr(bias+wr.RemoteAddr), 1)
-		}
-	} else if record := g.record.Load(); record != 0 && wr.Op == provider.OpSend {
-		fastcopy.PrefetchForWrite(uintptr(record), 128)
-	}
 }
 
 // clearRoad reports whether a request that is posted now would start at once.
@@ -194,7 +174,7 @@ func (q *qp) readMapped(wr *provider.SendWR, buf []byte) bool {
 	if target == nil {
 		return false
 	}
-	region.Place(buf, target)
+	region.Copy(buf, target)
 	q.route.Close()
 	q.counters.Reads++
 	return true

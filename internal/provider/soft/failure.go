@@ -78,6 +78,9 @@ func (q *qp) fail(f failure) {
 	if q.srq != nil {
 		q.device.events.raise(provider.EventLastWQE, q.owner, nil)
 	}
+	if q.conn != nil && q.conn.ownsCQ {
+		q.sendCQ.finish(q.err)
+	}
 	q.conn.end(q.err)
 }
 

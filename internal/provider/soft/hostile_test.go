@@ -3,6 +3,7 @@ package soft
 import (
 	"bytes"
 	"log/slog"
+	"slices"
 	"testing"
 	"time"
 
@@ -61,9 +62,10 @@ func drawPacket(t *rapid.T, q *qp, key uint32) *link.Packet {
 		return n + uint32(rapid.SampledFrom([]int32{0, 0, 0, 0, 0, 0, -1, 1, -2, 8, 1 << 30}).Draw(t, label))
 	}
 	flags := link.Flags(rapid.OneOf(rapid.Byte(), rapid.Just(byte(link.First|link.Last))).Draw(t, "flags"))
+	ops := rapid.OneOf(rapid.ByteRange(0, byte(link.Datagram)+1), rapid.SampledFrom([]byte{byte(link.Ack), byte(link.Nak)}))
 	return &link.Packet{
-		Op: link.Op(rapid.ByteRange(0, byte(link.Datagram)+1).Draw(t, "op")), Flags: flags,
-		Fault: link.Fault(rapid.ByteRange(0, byte(link.Gone)+1).Draw(t, "fault")), RNRTimer: rapid.Byte().Draw(t, "timer"),
+		Op: link.Op(ops.Draw(t, "op")), Flags: flags,
+		Fault: link.Fault(rapid.OneOf(rapid.ByteRange(1, 3), rapid.ByteRange(0, byte(link.Gone)+1)).Draw(t, "fault")), RNRTimer: rapid.Byte().Draw(t, "timer"),
 		Seq: near("seq", rapid.SampledFrom([]uint32{q.expected, q.ackedSeq}).Draw(t, "base")), Ack: near("ack", q.nextSeq),
 		Offset: near("offset", q.placed), RKey: near("key", key), Imm: key, Tag: near("tag", q.ackedSeq),
 		Length: rapid.Uint32Range(0, 80).Draw(t, "length"), Addr: uint64(rapid.Int64Range(-8, 72).Draw(t, "addr")),
@@ -116,6 +118,7 @@ func TestAQueuePairSurvivesAnyPackets(t *testing.T) {
 					}
 				}), false).Poll(new(link.Round))
 			}
+			checkCounters(t, q)
 		}
 		if rapid.Bool().Draw(t, "broken") {
 			q.Broken(l, &link.Break{Status: provider.StatusRetryExceeded})
@@ -128,6 +131,15 @@ func TestAQueuePairSurvivesAnyPackets(t *testing.T) {
 			t.Fatalf("memory outside the region changed: %x", memory)
 		}
 	})
+}
+
+func checkCounters(t *rapid.T, q *qp) {
+	q.mu.Lock()
+	sq, reads := q.sq, q.reads
+	q.mu.Unlock()
+	if !slices.IsSorted([]uint32{sq.freed, sq.head, sq.next, sq.started, sq.tail}) || reads < 0 {
+		t.Fatalf("the send queue is at %d, %d, %d, %d, %d, with %d Reads", sq.freed, sq.head, sq.next, sq.started, sq.tail, reads)
+	}
 }
 
 func checkCompletions(t *rapid.T, c provider.CQ, sends, receives uint64) {

@@ -48,7 +48,7 @@ func (d *device) admit(o *object, k kind, parents ...*object) error {
 		}
 	}
 	if d.counts[k] == kindLimits[k] {
-		return full("the device has its limit of %d of this kind of object (%s)", kindLimits[k], kindNames[k])
+		return full("the device has its limit of %d %ss", kindLimits[k], kindNames[k])
 	}
 	d.counts[k]++
 	*o = object{device: d, kind: k, parents: parents}
@@ -73,7 +73,7 @@ func (o *object) beginClose() error {
 	}
 	for k, count := range o.users {
 		if count > 0 {
-			return busy("the %s is still in use, by %d of this kind: %s; close those first", kindNames[o.kind], count, kindNames[k])
+			return busy("the %s is still used by %d %s(s), which must be closed first", kindNames[o.kind], count, kindNames[k])
 		}
 	}
 	o.closed = true

@@ -206,7 +206,7 @@ func (c *cq) Wait(ctx context.Context, out []provider.WC) (n int, err error) {
 			err = ctx.Err()
 		}
 		if !worked && err == nil && !c.spin(poll) {
-			c.sleep(ctx)
+			err = c.sleep(ctx)
 		}
 		if n > 0 || err != nil {
 			return n, err
@@ -223,7 +223,7 @@ func (c *cq) spin(poll func() bool) bool {
 	return c.waiter.WaitUnlocked(poll)
 }
 
-func (c *cq) sleep(ctx context.Context) {
+func (c *cq) sleep(ctx context.Context) (err error) {
 	c.prune()
 	c.releaseSources()
 	c.mu.Lock()
@@ -234,6 +234,9 @@ func (c *cq) sleep(ctx context.Context) {
 	case <-ctx.Done():
 	}
 	c.mu.Lock()
-	c.sleepers--
+	if c.sleepers--; c.count == 0 && c.broken == nil {
+		err = c.finished
+	}
 	c.unlock()
+	return err
 }

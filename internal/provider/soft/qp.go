@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
@@ -41,12 +42,14 @@ type qp struct {
 	counters  provider.Counters
 
 	object
-	pd        *pd
-	owner     any
-	err       error // why it is in the error state
-	destroyed bool
-	groups    int           // of multicast
-	changed   chan struct{} // closed when it enters RTR or is closed
+	pd          *pd
+	owner       any
+	err         error // why it is in the error state
+	destroyed   bool
+	connections uint8
+	left        *shm.Channel  // where a direct copy through its gate may still be under way
+	groups      int           // of multicast
+	changed     chan struct{} // closed when it enters RTR or is closed
 }
 
 // A path is a connected queue pair's way to its peer.
@@ -83,7 +86,7 @@ func (p *pd) NewQP(init provider.QPInit, owner any) (provider.QP, error) {
 	if q.srq, _ = init.SRQ.(*srq); !sendOK || !recvOK || q.srq == nil && init.SRQ != nil {
 		return nil, invalid("the CQs and the SRQ must be of the same device as the PD")
 	}
-	parents := []*object{&p.object, &q.sendCQ.object, &q.recvCQ.object}
+	parents := slices.Compact([]*object{&p.object, &q.sendCQ.object, &q.recvCQ.object})
 	if q.srq != nil {
 		// Its own queue holds the one receive that it has taken from there.
 		size.RecvWR, size.RecvSGE, q.recvDomain = 1, int(q.srq.queue.maxSGE), q.srq.domain
@@ -142,7 +145,7 @@ func (q *qp) Close() error {
 		q.announceChange()
 	}
 	counters := q.counters
-	q.mu.Unlock()
+	q.unlockAndSettle()
 	if err != nil {
 		return err
 	}
@@ -192,12 +195,16 @@ func (q *qp) detach(lastWords ...link.Packet) {
 	if q.acked && q.ackSent != q.expected {
 		l.Tell(q.control(link.Ack))
 	}
+	if seq, unfinished := q.unfinishedRequest(); unfinished && q.channel != nil { // where the link itself does not end
+		lastWords = append(lastWords, link.Packet{Op: link.Nak, Fault: link.Gone, Seq: seq})
+	}
 	for i := range lastWords {
 		q.packet = lastWords[i]
 		q.packet.Flags, q.packet.Src, q.packet.Dst = link.First, q.num, q.attr.DestQPN
 		l.Tell(&q.packet)
 	}
 	l.Detach(q)
+	q.left = q.channel
 	q.peer, q.link, q.input, q.channel, q.route = l.String(), nil, nil, nil, region.Route{}
 }
 
@@ -236,10 +243,11 @@ func (q *qp) pump(r *link.Round) {
 	if q.ackDue {
 		q.sendAck()
 	}
-	q.endBatch()
-	if q.sq.head != q.sq.tail || q.doom != nil {
-		q.retire(r)
+	if q.mustSolicit && q.sq.offset == 0 {
+		q.solicit()
 	}
+	q.endBatch()
+	q.retire(r)
 }
 
 // Resume implements [link.Owner].

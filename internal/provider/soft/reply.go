@@ -41,12 +41,24 @@ func (q *qp) takeQuery(p *link.Packet) link.Fault {
 		fault = link.Misaligned
 	}
 	if fault == 0 {
-		q.replies.Push(reply{op: link.AtomicResponse, tag: p.Tag, addr: applyAtomic(p.Op, mem, p.Compare, p.Operand)})
+		q.replies.Push(reply{op: link.AtomicResponse, seq: p.Seq, tag: p.Tag, addr: applyAtomic(p.Op, mem, p.Compare, p.Operand)})
 	}
 	return fault
 }
 
 func (q *qp) hasReplies() bool { return q.replies.Len() > 0 || q.nak != 0 || q.readyOwed }
+
+// unfinishedRequest returns the oldest request that has begun to arrive, and that
+// the requester would wait for without end.
+func (q *qp) unfinishedRequest() (seq uint32, ok bool) {
+	switch {
+	case q.replies.Len() > 0:
+		return q.replies.All()[0].seq, true
+	case q.nak != 0:
+		return q.nakSeq, true
+	}
+	return q.expected, q.acked && q.inProgress != 0
+}
 
 // condemnAfterReplies lets the requests that came before a bad one succeed.
 func (q *qp) condemnAfterReplies(f failure) {

@@ -37,6 +37,8 @@ type requester struct {
 	ackedSeq uint32 // those before this have been carried out
 	askedSeq uint32 // an acknowledgement of those before this has been asked for
 
+	mustSolicit bool // a completion waits for earlier requests, which may not have asked
+
 	reads      int    // requests that await a response
 	oldestRead uint32 // no such request is before this place in the queue
 	readOffset uint32 // how much of its response has come
@@ -71,6 +73,7 @@ func (q *qp) sendRequest() bool {
 	case q.attr.State != provider.StateRTS && sq.next == sq.started:
 		return false
 	case w.state == done: // before a Nak
+		q.mustSolicit = true
 		q.advance()
 		return true
 	case q.reads > 0 && (w.flags&provider.Fence != 0 || info.answered && q.reads >= q.attr.ORD):
@@ -107,16 +110,15 @@ func (q *qp) stumble(status provider.Status, cause error) bool {
 
 func (q *qp) doAtHome(w *sendWQE) bool {
 	var err error
-	if w.op == provider.OpBind {
-		b := q.sq.bindings.Pop()
-		err = b.apply(q)
-	} else {
+	if w.op != provider.OpBind {
 		err = q.invalidate(w.rkey, false)
+	} else if err = q.sq.bindings.All()[0].apply(q); err == nil {
+		q.sq.bindings.Pop()
 	}
 	if err != nil {
 		return q.stumble(provider.StatusBindError, err)
 	}
-	w.state = done
+	w.state, q.mustSolicit = done, q.mustSolicit || w.flags&provider.Unsignalled == 0
 	q.advance()
 	return true
 }
@@ -224,13 +226,13 @@ func (q *qp) fill(room []byte, w *sendWQE, offset uint32, more bool) error {
 	return q.gather(room, list, offset)
 }
 
-// solicit makes sure that all that has been sent will be acknowledged.
+// solicit makes sure that all that has been sent will be acknowledged. If the link is full, pump tries again.
 func (q *qp) solicit() {
-	if q.link == nil || !q.acked || q.ackedSeq == q.nextSeq || q.askedSeq == q.nextSeq {
+	if q.mustSolicit = q.link != nil && q.acked && q.ackedSeq != q.nextSeq && q.askedSeq != q.nextSeq; !q.mustSolicit {
 		return
 	}
 	if q.control(link.AckRequest); q.sendControl() {
-		q.askedSeq = q.nextSeq
+		q.askedSeq, q.mustSolicit = q.nextSeq, false
 	}
 }
 

@@ -86,7 +86,7 @@ func (q *qp) Leave(r *link.Round) {
 	}
 	if q.sq.next != q.sq.tail || q.ackDue || q.hasReplies() || q.doom != nil {
 		q.pump(r)
-	} else if q.sq.head != q.sq.tail {
+	} else if q.sq.head != q.sq.tail || q.notifyDrained {
 		q.retire(r)
 	}
 	q.mu.Unlock()
@@ -190,6 +190,9 @@ func (q *qp) takeRequest(r *link.Round, p *link.Packet, payload []byte) {
 
 // begin reports whether to take the message that p starts.
 func (q *qp) begin(p *link.Packet) bool {
+	if p.Seq != q.expected && (p.Seq^q.expected)&mask24 == 0 { // above the PSN, the requester counts its connections
+		q.expected, q.ackSent = p.Seq, p.Seq
+	}
 	if p.Seq != q.expected && q.acked {
 		if !q.discarding || !q.rejectedOne {
 			q.nak, q.nakSeq, q.discarding = link.OutOfSequence, p.Seq, true

@@ -13,6 +13,7 @@ import (
 const (
 	firstBackoff = 100 * time.Microsecond
 	maxBackoff   = 100 * time.Millisecond
+	triesToWarn  = 20
 )
 
 // A retrier is the state of a requester whose peer has turned a request down for
@@ -81,8 +82,9 @@ func (q *qp) timerFired() {
 
 // find returns the place of the outstanding request that has a number.
 func (q *qp) find(seq uint32) (at uint32, ok bool) {
-	for at = q.sq.head; at != q.sq.started; at++ {
-		if w := q.sq.at(at); w.state == sent && w.seq == seq {
+	sq := &q.sq
+	for at = sq.head; at != sq.tail && !before(sq.next, at); at++ {
+		if w := sq.at(at); w.state == sent && w.seq == seq {
 			return at, true
 		}
 	}
@@ -90,28 +92,31 @@ func (q *qp) find(seq uint32) (at uint32, ok bool) {
 }
 
 func (q *qp) takeNak(r *link.Round, p *link.Packet) {
-	// A peer that is not connected to us has acknowledged nothing by this.
-	stranger := p.Fault == link.NotReady || p.Fault == link.OutOfSequence || p.Fault == link.Gone
-	at, ok := q.find(p.Seq)
-	if !ok || q.paused {
+	if q.paused || !before(p.Seq, q.nextSeq) {
 		return // it is about an earlier try
 	}
-	if !stranger {
-		q.acknowledged(p.Seq)
+	q.complete(r)
+	at, ok := q.find(p.Seq)
+	if !ok {
+		return
 	}
-	if q.complete(r); stranger {
-		if at, ok = q.find(q.ackedSeq); !ok {
-			return
-		}
-	}
-	var delay time.Duration
 	var err error
 	switch p.Fault {
 	case link.NoReceive:
-		delay, err = q.afterRNR(p.RNRTimer)
-	case link.NotReady, link.OutOfSequence:
-		delay, err = q.afterNotReady(p.Fault)
+		if before(p.Seq, q.ackedSeq) {
+			return
+		}
+		q.acknowledged(p.Seq)
+		err = q.afterRNR(p.RNRTimer)
+	case link.NotReady, link.OutOfSequence: // from a peer that has carried out none of what is unacknowledged
+		if at, ok = q.find(q.ackedSeq); !ok {
+			return
+		}
+		err = q.afterNotReady(p.Fault)
+	case link.Gone:
+		at, err = q.sq.head, errors.New("the peer says that "+p.Fault.String())
 	default:
+		q.acknowledged(p.Seq)
 		err = errors.New("the peer says that " + p.Fault.String())
 	}
 	if err != nil {
@@ -119,37 +124,41 @@ func (q *qp) takeNak(r *link.Round, p *link.Packet) {
 		return
 	}
 	q.rewind(at)
-	q.setTimer(delay)
 	q.paused, q.window = true, 1
 }
 
-func (q *qp) backoff(first time.Duration) time.Duration {
-	return max(first, min(first<<min(q.tries-1, 16), maxBackoff))
-}
-
-func (q *qp) afterRNR(timer uint8) (time.Duration, error) {
+func (q *qp) afterRNR(timer uint8) error {
 	q.counters.RNRNaksReceived++
 	if !q.invited || q.tries == 0 {
 		q.tries++
 	}
 	switch q.invited = false; {
 	case q.attr.RNRRetry == provider.RNRRetryForever:
-		return q.backoff(rnrDelay(timer)), nil // the peer says when to try sooner
+		// The peer says when to try again, so the timer is only a backstop, and costs too much to set each time.
+		if q.dueAt == 0 {
+			q.setTimer(maxBackoff)
+		}
+		if q.tries == triesToWarn {
+			q.device.config.Logger.Warn("a Send is still waiting for the peer to post a receive", "qp", q.String())
+		}
 	case q.tries > int(q.attr.RNRRetry):
-		return 0, fmt.Errorf("the peer has posted no receive, after %d retries", q.attr.RNRRetry)
+		return fmt.Errorf("the peer has posted no receive, after %d retries", q.attr.RNRRetry)
+	default:
+		q.setTimer(rnrDelay(timer))
 	}
-	return rnrDelay(timer), nil
+	return nil
 }
 
-func (q *qp) afterNotReady(fault link.Fault) (time.Duration, error) {
+func (q *qp) afterNotReady(fault link.Fault) error {
 	now := clock.Now()
 	if q.giveUpAt == 0 {
 		q.giveUpAt = now + q.patience()
 	} else if now > q.giveUpAt && q.patience() != 0 {
-		return 0, fmt.Errorf("the peer still says, after %v, that %v", q.patience().Round(time.Microsecond), fault)
+		return fmt.Errorf("the peer still says, after %v, that %v", q.patience().Round(time.Microsecond), fault)
 	}
 	// The pause doubles, since it is as long as all the earlier ones.
-	return min(max(now-(q.giveUpAt-q.patience()), firstBackoff), maxBackoff), nil
+	q.setTimer(min(max(now-(q.giveUpAt-q.patience()), firstBackoff), maxBackoff))
+	return nil
 }
 
 // rewind has the requests from at onwards sent again.
@@ -157,7 +166,7 @@ func (q *qp) rewind(at uint32) {
 	sq := &q.sq
 	q.nextSeq = sq.at(at).seq
 	q.askedSeq = q.nextSeq
-	for i := at; i != sq.started; i++ {
+	for i := at; i != sq.tail && !before(sq.next, i); i++ {
 		if w := sq.at(i); w.state == sent {
 			if w.state = queued; opcodes[w.op].answered {
 				q.reads--
@@ -165,15 +174,12 @@ func (q *qp) rewind(at uint32) {
 		}
 	}
 	sq.next, sq.offset, q.oldestRead = at, 0, sq.head
-	if q.faultStatus != provider.StatusBindError { // any other is met again
-		q.fault = nil
-	}
+	q.fault = nil // it is met again
 }
 
 func (q *qp) takeReady() {
 	if q.paused {
-		q.stopTimer()
-		q.invited = true
+		q.paused, q.invited = false, true
 	}
 }
 

@@ -50,11 +50,7 @@ func transition(t provider.QPType, from, to provider.State) (required, optional 
 
 func (q *qp) Modify(attr provider.QPAttr, mask provider.AttrMask) error {
 	q.mu.Lock()
-	defer q.mu.Unlock()
-	return q.modify(attr, mask)
-}
-
-func (q *qp) modify(attr provider.QPAttr, mask provider.AttrMask) error {
+	defer q.unlockAndSettle()
 	if q.destroyed {
 		return errClosed("queue pair")
 	}
@@ -101,13 +97,16 @@ func (q *qp) enter(next provider.QPAttr, mask provider.AttrMask) {
 	q.attr = next
 	if mask&provider.AttrRecvPSN != 0 {
 		q.expected, q.ackSent = next.RecvPSN, next.RecvPSN
+		q.discarding = true // the rest of a message whose start came too early
 	}
 	if mask&provider.AttrSendPSN != 0 {
-		q.nextSeq, q.ackedSeq = next.SendPSN, next.SendPSN
+		// What is left in a shared link of an earlier connection, which may have had the same PSN, must not pass for this one's.
+		q.nextSeq = uint32(q.connections)<<24 | next.SendPSN
+		q.ackedSeq, q.askedSeq = q.nextSeq, q.nextSeq
+		q.connections++
 	}
 	q.updateGate(true)
 	q.pump(nil)
-	q.checkDrained()
 }
 
 func merge(a, b provider.QPAttr, mask provider.AttrMask) provider.QPAttr {

@@ -201,16 +201,6 @@ func (c *Channel) hungUp() bool {
 	return ready > 0
 }
 
-// marks returns the peer's copies with key that are under way.
-func (c *Channel) marks(key uint32) (marks region.Marks) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.is(up) && c.peerLanes != nil {
-		marks = c.peerLanes.Marks(key)
-	}
-	return marks
-}
-
 // end closes the channel and tells its owners. The caller holds no lock.
 func (c *Channel) end(cause string) {
 	c.source.Close()

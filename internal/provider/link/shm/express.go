@@ -35,7 +35,7 @@ const (
 // PutSend is Reserve and Commit. If it reports false, it has done nothing. The last
 // of a batch is padded, since a message that starts on a cache line arrives a tenth sooner.
 func (c *Channel) PutSend(h SendHeader, payload []byte, last bool) bool {
-	if !c.live {
+	if !c.live || len(c.controls) > 0 {
 		return false
 	}
 	padding := 0

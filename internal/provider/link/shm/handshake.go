@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net"
 	"os"
 	"syscall"
@@ -62,10 +63,10 @@ func (h *Hub) shares(peer unix.Ucred) bool {
 }
 
 // track lets Close interrupt a handshake. It reports false, having closed conn, if there is to be none.
-func (h *Hub) track(conn *net.UnixConn) bool {
+func (h *Hub) track(conn *net.UnixConn, limit int) bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.closed || len(h.handshakes) >= maxHandshakes {
+	if h.closed || len(h.handshakes) >= limit {
 		conn.Close()
 		return false
 	}
@@ -111,7 +112,7 @@ func isHangUp(err error) bool {
 }
 
 func (h *Hub) offer(c *Channel, conn *net.UnixConn) error {
-	if !h.track(conn) {
+	if !h.track(conn, math.MaxInt) {
 		return net.ErrClosed
 	}
 	defer h.untrack(conn)
@@ -138,7 +139,7 @@ func (h *Hub) offer(c *Channel, conn *net.UnixConn) error {
 		if string(message) == errCrossed.Error() {
 			return errCrossed
 		}
-		return refusal(message)
+		return fmt.Errorf("its process refused shared memory: %q", message)
 	}
 	if m.bell, err = sock.Detach(conn); err != nil {
 		return err
@@ -154,7 +155,7 @@ func (h *Hub) offer(c *Channel, conn *net.UnixConn) error {
 }
 
 func (h *Hub) accepted(conn *net.UnixConn) {
-	if h.track(conn) {
+	if h.track(conn, maxHandshakes) {
 		h.engine.Running.Go(func() {
 			defer h.untrack(conn)
 			if err := h.answer(conn); err != nil {

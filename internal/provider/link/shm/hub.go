@@ -11,9 +11,7 @@ package shm
 
 import (
 	"errors"
-	"fmt"
 	"net"
-	"runtime"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -21,7 +19,6 @@ import (
 	"time"
 
 	"github.com/weft-rdma/weft/internal/clock"
-	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
 	"github.com/weft-rdma/weft/internal/region"
 	"github.com/weft-rdma/weft/internal/shm"
@@ -42,9 +39,6 @@ const (
 const (
 	// After a failure to connect, datagrams to that slot are dropped for this long.
 	datagramHoldOff = 100 * time.Millisecond
-
-	// Drain waits this long for a peer that is in the middle of a copy.
-	drainPatience = 5 * time.Second
 )
 
 // QPN joins a slot and an index.
@@ -134,11 +128,10 @@ func (h *Hub) vacate(c *Channel, was phase) {
 	}
 }
 
-// Attach returns the channel to a slot, which may still be connecting, and tells
-// owner if it ends. It never blocks.
+// Attach is Connect, and tells owner when the channel ends.
 func (h *Hub) Attach(slot int, owner Owner) (*Channel, error) {
 	for {
-		c, err := h.connect(slot)
+		c, err := h.Connect(slot)
 		if err != nil || c.attach(owner) {
 			return c, err
 		}
@@ -155,7 +148,7 @@ func (h *Hub) Route(slot int) *Channel {
 	}
 	c := h.bySlot[slot].Load()
 	if c == nil || c.is(dead) && c.deadFor() > datagramHoldOff {
-		c, _ = h.connect(slot)
+		c, _ = h.Connect(slot)
 	}
 	return c
 }
@@ -166,7 +159,8 @@ func (c *Channel) deadFor() time.Duration {
 	return clock.Now() - c.diedAt
 }
 
-func (h *Hub) connect(slot int) (*Channel, error) {
+// Connect returns the channel to a slot, which may still be connecting. It never blocks.
+func (h *Hub) Connect(slot int) (*Channel, error) {
 	if slot < FirstSlot || slot > LastSlot {
 		return nil, errNobody
 	}
@@ -201,24 +195,3 @@ func (h *Hub) add(slot int) *Channel {
 	h.bySlot[slot].Store(c)
 	return c
 }
-
-// Drain waits until no peer is copying with key, which has left the board.
-func (h *Hub) Drain(key uint32) error {
-	giveUpAt := clock.Now() + drainPatience
-	for _, c := range h.snapshot() {
-		marks := c.marks(key)
-		for start := clock.Now(); marks.Any(); marks.Keep(c.marks(key)) {
-			switch now := clock.Now(); {
-			case now > giveUpAt:
-				return provider.Errorf(syscall.EBUSY, "a peer on %v has been in the middle of a copy for %v, and is probably stopped", c, drainPatience)
-			case now-start < time.Millisecond:
-				runtime.Gosched()
-			default:
-				time.Sleep(time.Millisecond)
-			}
-		}
-	}
-	return nil
-}
-
-func refusal(reason []byte) error { return fmt.Errorf("its process refused shared memory: %q", reason) }

@@ -52,8 +52,10 @@ func (c *Channel) Begin() {
 
 // Reserve implements [link.Link].
 func (c *Channel) Reserve(owner link.Owner, p *link.Packet, size int) ([]byte, bool) {
-	if room, ok := c.reserve(p, size); ok {
-		return room, true
+	if len(c.controls) == 0 { // which nothing may overtake
+		if room, ok := c.reserve(p, size); ok {
+			return room, true
+		}
 	}
 	return c.refuse(owner, p, size)
 }

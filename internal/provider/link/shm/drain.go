@@ -1,0 +1,58 @@
+package shm
+
+import (
+	"runtime"
+	"syscall"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/provider"
+	"github.com/weft-rdma/weft/internal/region"
+)
+
+// A peer that is in the middle of a copy for this long has been stopped.
+const (
+	keyPatience  = 5 * time.Second
+	gatePatience = time.Second
+)
+
+// Drain waits until no peer is copying with key, which has left the board.
+func (h *Hub) Drain(key uint32) error {
+	giveUpAt := clock.Now() + keyPatience
+	for _, c := range h.snapshot() {
+		if !c.awaitCopies(region.WithKey(key), giveUpAt) {
+			return provider.Errorf(syscall.EBUSY, "a peer on %v has been in the middle of a copy for %v, and is probably stopped", c, keyPatience)
+		}
+	}
+	return nil
+}
+
+// DrainGate waits for the peer's copy through a gate that has been closed, unless the peer is stopped.
+func (c *Channel) DrainGate(gate int) {
+	c.awaitCopies(region.ThroughGate(gate), clock.Now()+gatePatience)
+}
+
+// awaitCopies reports whether those that are under way have ended in time.
+func (c *Channel) awaitCopies(f region.Filter, giveUpAt time.Duration) bool {
+	marks := c.marks(f)
+	for start := clock.Now(); marks.Any(); marks.Keep(c.marks(f)) {
+		switch now := clock.Now(); {
+		case now > giveUpAt:
+			return false
+		case now-start < time.Millisecond:
+			runtime.Gosched()
+		default:
+			time.Sleep(time.Millisecond)
+		}
+	}
+	return true
+}
+
+func (c *Channel) marks(f region.Filter) (marks region.Marks) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.is(up) && c.peerLanes != nil {
+		marks = c.peerLanes.Marks(f)
+	}
+	return marks
+}
