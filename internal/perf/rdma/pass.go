@@ -15,6 +15,7 @@ import (
 const (
 	warmUpTime  = 20 * time.Millisecond
 	warmUpBytes = 32 << 20
+	warmUpSteps = 4 // of a ping-pong, after each of which the ends may be moved apart
 )
 
 // A pass is a stretch of traffic between two meetings on the control connection.
@@ -143,16 +144,23 @@ func (s *Session) respond(ctx context.Context) error {
 }
 
 func (s *Session) initiate(ctx context.Context, times *perf.Histogram) (tally, error) {
-	var warmUp tally
-	var err error
-	if s.pass.WarmUp {
-		warmUp, err = s.drive(ctx, s.warmUpCount(s.pass.Size), warmUpTime, new(perf.Histogram))
-		if err != nil || warmUp.Unanswered > 0 {
+	steps := 1
+	if s.Options.pingPong() {
+		steps = warmUpSteps
+	}
+	var sent uint64
+	for i := 0; s.pass.WarmUp && i < steps; i++ {
+		var step tally
+		var err error
+		perf.KeepApart(func() {
+			step, err = s.drive(ctx, s.warmUpCount(s.pass.Size), warmUpTime/time.Duration(steps), new(perf.Histogram))
+		})
+		if sent += step.Sent; err != nil || step.Unanswered > 0 {
 			return tally{}, err
 		}
 	}
 	measured, err := s.drive(ctx, s.pass.Count, s.pass.Duration, times)
-	measured.WarmUp = warmUp.Sent
+	measured.WarmUp = sent
 	return measured, err
 }
 

@@ -186,7 +186,7 @@ func (h *Hub) Connect(slot int) (*Channel, error) {
 	return c, nil
 }
 
-var errNobody = errors.New("no process on this host has it; its own has probably exited")
+var errNobody = errors.New("no process on this host answers for it; its own has exited, or has WEFT_SHM=off, which must be the same at both ends")
 
 // add needs mu.
 func (h *Hub) add(slot int) *Channel {
