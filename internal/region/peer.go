@@ -213,7 +213,7 @@ func (r *Route) Copy(write bool, parts [][]byte, length int) bool {
 			case write:
 				Place(r.Mem[done:], piece)
 			default:
-				Copy(piece, r.Mem[done:])
+				Place(piece, r.Mem[done:][:len(piece)])
 			}
 			part, done = part[len(piece):], done+len(piece)
 		}

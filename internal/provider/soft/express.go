@@ -174,7 +174,7 @@ func (q *qp) readMapped(wr *provider.SendWR, buf []byte) bool {
 	if target == nil {
 		return false
 	}
-	region.Copy(buf, target)
+	region.Place(buf, target)
 	q.route.Close()
 	q.counters.Reads++
 	return true
