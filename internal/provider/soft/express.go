@@ -9,9 +9,9 @@ import (
 )
 
 // This file has short cuts for the requests whose whole cost is in this package:
-// small Sends, and mapped Writes and Reads, of one buffer, on RC between Weft peers, when nothing is
-// amiss. Each takes a third of the instructions of the general path. Whatever
-// is unusual or wrong it leaves untouched, for that path.
+// small Sends, and mapped Writes and Reads, of one buffer, on RC between Weft peers.
+// Each takes under half the instructions of the general path, and leaves whatever is
+// unusual or wrong untouched, for that path.
 
 // A knownRegion is the last region that a queue pair has found fit for some use.
 // Deregister clears it.

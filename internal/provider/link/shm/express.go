@@ -8,7 +8,7 @@ import (
 )
 
 // This file is a shorter way to write and read one kind of record: a whole, small,
-// plain Send. It takes a third of the instructions of a [link.Packet], and either
+// plain Send. It takes under half the instructions of a [link.Packet], and either
 // end may use it or not.
 
 // MaxSmallSend is the length of the longest such Send.
