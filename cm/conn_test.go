@@ -162,7 +162,11 @@ func TestCloseWaitsForTheProgramsOwnObjects(t *testing.T) {
 		owned, err := client.Conn.Register(make([]byte, 8), verbs.LocalWrite)
 		t.Must(err)
 		own := client.Buffer(8)
-		t.Together(func() { t.WantError(rig.ErrOf(client.SendCQ.Next(t.Context())), verbs.ErrClosed) }, func() {
+		t.Together(func() {
+			// Close disconnects and then closes the CQ, and either ends the wait.
+			_, err := client.SendCQ.Next(t.Context())
+			t.Want(errors.Is(err, cm.ErrDisconnected) || errors.Is(err, verbs.ErrClosed), "the wait ended with %v", err)
+		}, func() {
 			err := client.Conn.Close()
 			t.WantError(err, verbs.ErrBusy)
 			wantOpError(t, err, "close")
