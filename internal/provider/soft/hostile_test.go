@@ -167,3 +167,26 @@ func TestRNRDelaysAreInfiniBands(t *testing.T) {
 		}
 	}
 }
+
+func TestANakForWhatWasAcknowledgedIsIgnored(t *testing.T) {
+	d := must(Open(Config{Logger: slog.New(slog.DiscardHandler)})).(*device)
+	p, c := must(d.NewPD()), must(d.NewCQ(10, nil))
+	q := must(p.NewQP(provider.QPInit{SendCQ: c, RecvCQ: c, Cap: provider.QPCap{}.WithDefaults()}, t)).(*qp)
+	defer func() { _, _, _, _ = q.Close(), c.Close(), p.Close(), d.Close() }()
+	l := &fakeLink{native: true, credit: 10}
+	attr := provider.DefaultAttr(2)
+	attr.State = provider.StateRTS
+	q.attach(l)
+	q.enter(attr, 0)
+	must(q.PostSend([]provider.SendWR{{}}))
+
+	d.engine.NewSource(inputFunc(func(r *link.Round) {
+		q.Enter()
+		defer q.Leave(r)
+		q.Receive(r, l, &link.Packet{Op: link.Ack, Ack: 1}, nil)
+		q.Receive(r, l, &link.Packet{Op: link.Nak, Fault: link.NoReceive, Seq: 0}, nil)
+	}), false).Poll(new(link.Round))
+	if n := must(c.Poll(make([]provider.WC, 10))); n != 1 || q.paused || q.sq.next != q.sq.tail {
+		t.Errorf("%d completions came, and the queue pair went back to request %d", n, q.sq.next)
+	}
+}
