@@ -10,7 +10,10 @@ import (
 )
 
 // A segment that could shrink would turn the next access into SIGBUS.
-const seals = unix.F_SEAL_SHRINK | unix.F_SEAL_GROW | unix.F_SEAL_SEAL
+const (
+	growingSeals = unix.F_SEAL_SHRINK | unix.F_SEAL_SEAL
+	seals        = growingSeals | unix.F_SEAL_GROW
+)
 
 // A Segment is new shared memory that no peer has yet.
 type Segment struct {
@@ -24,14 +27,14 @@ func NewSegment(size int) (s Segment, err error) {
 	if s.FD, err = newFile(int64(size), seals); err != nil {
 		return Segment{}, err
 	}
-	if s.Mem, err = Map(s.FD, 0, size); err != nil {
+	if s.Mem, err = mmap(s.FD, 0, size); err != nil {
 		unix.Close(s.FD)
 	}
 	return s, err
 }
 
 // NewGrowingFile returns empty shared memory that can be lengthened, and never shortened.
-func NewGrowingFile() (fd int, err error) { return newFile(0, seals&^unix.F_SEAL_GROW) }
+func NewGrowingFile() (fd int, err error) { return newFile(0, growingSeals) }
 
 func newFile(size int64, seals int) (int, error) {
 	fd, err := unix.MemfdCreate("weft", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
@@ -78,23 +81,23 @@ func Receive(c *net.UnixConn, maxSize int) ([]byte, error) {
 	if len(files) == 0 {
 		return nil, &RefusedError{string(text)}
 	}
-	size, err := safeSize(files[0])
+	size, err := safeSize(files[0], seals)
 	if err != nil {
 		return nil, err
 	}
 	if size > int64(maxSize) {
 		return nil, fmt.Errorf("the peer's shared memory has %d bytes; the limit is %d", size, maxSize)
 	}
-	return Map(files[0], 0, int(size))
+	return mmap(files[0], 0, int(size))
 }
 
 // safeSize returns the size of a file that can be mapped with no risk of
 // SIGBUS. Huge pages do not qualify: they may run out at the first touch.
-func safeSize(fd int) (int64, error) {
+func safeSize(fd, need int) (int64, error) {
 	var fs unix.Statfs_t
 	var stat unix.Stat_t
 	have, err := unix.FcntlInt(uintptr(fd), unix.F_GET_SEALS, 0)
-	if err != nil || have&unix.F_SEAL_SHRINK == 0 || unix.Fstatfs(fd, &fs) != nil || fs.Type != unix.TMPFS_MAGIC {
+	if err != nil || have&need != need || unix.Fstatfs(fd, &fs) != nil || fs.Type != unix.TMPFS_MAGIC {
 		return 0, errors.New("the peer's shared memory is not a sealed memfd")
 	}
 	err = unix.Fstat(fd, &stat)
@@ -103,13 +106,17 @@ func safeSize(fd int) (int64, error) {
 
 // Map maps part of a file of shared memory, which may be a peer's, if that is safe to touch.
 func Map(fd int, offset int64, size int) ([]byte, error) {
-	have, err := safeSize(fd)
+	have, err := safeSize(fd, growingSeals)
 	if err != nil {
 		return nil, err
 	}
 	if offset < 0 || int64(size) > have-offset {
 		return nil, fmt.Errorf("the peer's shared memory has %d bytes, not %d after %d", have, size, offset)
 	}
+	return mmap(fd, offset, size)
+}
+
+func mmap(fd int, offset int64, size int) ([]byte, error) {
 	mem, err := unix.Mmap(fd, offset, size, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	return mem, os.NewSyscallError("mmap", err)
 }

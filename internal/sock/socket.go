@@ -90,12 +90,17 @@ func (s Socket) Write(v Vector) (int, error) {
 	// The kernel takes longer to fetch a vector than we take to join a short one.
 	var joined [joinBelow]byte
 	if n := v.join(joined[:]); n > 0 {
-		sent, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(s.fd),
-			uintptr(unsafe.Pointer(&joined)), uintptr(n), sendFlags, 0, 0)
-		return result(sent, errno)
+		return s.Send(joined[:n])
 	}
 	msg := unix.Msghdr{Iov: &v[0], Iovlen: uint64(len(v))}
 	n, _, errno := syscall.RawSyscall(unix.SYS_SENDMSG, uintptr(s.fd), uintptr(unsafe.Pointer(&msg)), sendFlags)
+	return result(n, errno)
+}
+
+// Send is [Socket.Write] for a single buffer, which must not be empty.
+func (s Socket) Send(p []byte) (int, error) {
+	n, _, errno := syscall.RawSyscall6(unix.SYS_SENDTO, uintptr(s.fd),
+		uintptr(unsafe.Pointer(&p[0])), uintptr(len(p)), sendFlags, 0, 0)
 	return result(n, errno)
 }
 

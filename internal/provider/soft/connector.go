@@ -16,7 +16,7 @@ import (
 // A listener holds so many requests that it has not handed on, and leaves the rest to the kernel's backlog.
 const backlog = 1024
 
-func (d *device) checkSpace(space provider.PortSpace) error {
+func checkSpace(space provider.PortSpace) error {
 	if space > provider.SpaceIB {
 		return invalid("there is no %v", space)
 	}
@@ -33,7 +33,7 @@ type listener struct {
 }
 
 func (d *device) Listen(space provider.PortSpace, addr netip.AddrPort) (provider.Listener, error) {
-	if err := d.checkSpace(space); err != nil {
+	if err := checkSpace(space); err != nil {
 		return nil, err
 	}
 	d.mu.Lock()
@@ -66,10 +66,7 @@ func unwrapOp(err error) error {
 	return err
 }
 
-func (l *listener) Addr() netip.AddrPort {
-	addr := l.tcp.Addr().(*net.TCPAddr).AddrPort()
-	return netip.AddrPortFrom(addr.Addr().Unmap(), addr.Port())
-}
+func (l *listener) Addr() netip.AddrPort { return sock.AddrPort(l.tcp.Addr()) }
 
 func (l *listener) Next(ctx context.Context) (provider.Request, error) {
 	select {
@@ -134,7 +131,7 @@ func (r *request) Accept(ctx context.Context, target provider.QP, offer provider
 func (d *device) Dial(ctx context.Context, space provider.PortSpace, from netip.Addr, to netip.AddrPort, target provider.QP, offer provider.Offer) (provider.Conn, error) {
 	h, err := newHandshake(target, offer)
 	if err == nil {
-		err = d.checkSpace(space)
+		err = checkSpace(space)
 	}
 	if err != nil {
 		return nil, err

@@ -36,10 +36,8 @@ const (
 	indexMask = Indexes - 1
 )
 
-const (
-	// After a failure to connect, datagrams to that slot are dropped for this long.
-	datagramHoldOff = 100 * time.Millisecond
-)
+// After a failure to connect, datagrams to that slot are dropped for this long.
+const datagramHoldOff = 100 * time.Millisecond
 
 // QPN joins a slot and an index.
 func QPN(slot int, index uint32) uint32 { return uint32(slot)<<indexBits | index }
@@ -53,7 +51,7 @@ func socketName(slot int) string { return "verbs/" + strconv.Itoa(slot) }
 type Config struct {
 	Engine   *link.Engine
 	Owner    func(index uint16) Owner // nil if there is no such queue pair
-	Identity uint64                   // tells this device from an earlier holder of its slot
+	Identity uint64                   // what the board holds, by which a peer checks its cross-process copies
 	Board    *region.Board            // nil forbids direct copies, both ways
 	Disabled bool                     // hold the slot, and refuse every channel
 }
