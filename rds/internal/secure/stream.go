@@ -30,19 +30,20 @@ type Stream struct {
 // nothing. An error comes alone, after the last whole record: io.EOF, or
 // io.ErrUnexpectedEOF if the connection ended within one.
 func (s *Stream) Read(p []byte) (n int, _ error) {
+	defer s.in.release()
 	for drained := false; n < len(p) && s.readErr == nil; {
-		if s.in.ready() {
+		switch {
+		case s.in.ready():
 			got, err := s.conn.Read(p[n:])
 			if n += got; err != nil && !errors.Is(err, syscall.EAGAIN) {
 				s.readErr = err
 			}
-		} else if drained {
-			break
-		} else {
+		case drained:
+			return n, nil
+		default:
 			drained, s.readErr = s.in.receive(s.socket)
 		}
 	}
-	s.in.release()
 	if n > 0 || s.readErr == nil {
 		return n, nil
 	}
