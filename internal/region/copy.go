@@ -1,6 +1,7 @@
 package region
 
 import (
+	"math"
 	"sync/atomic"
 	"unsafe"
 
@@ -47,12 +48,37 @@ func FetchAdd(mem []byte, delta uint64) uint64 {
 	return word(mem).Add(delta) - delta
 }
 
+// MaskedFetchAdd is FetchAdd on several fields at once: the carry out of each bit of noCarry is dropped.
+func MaskedFetchAdd(mem []byte, delta, noCarry uint64) uint64 {
+	if noCarry == 0 {
+		return FetchAdd(mem, delta)
+	}
+	return update(mem, func(old uint64) uint64 {
+		return (old&^noCarry + delta&^noCarry) ^ (old^delta)&noCarry
+	})
+}
+
 // CompareSwap stores next in the aligned word in mem if that holds expected, and returns its old value.
 func CompareSwap(mem []byte, expected, next uint64) uint64 {
+	return MaskedCompareSwap(mem, expected, math.MaxUint64, next, math.MaxUint64)
+}
+
+// MaskedCompareSwap is CompareSwap that compares only some bits, and stores only some.
+func MaskedCompareSwap(mem []byte, expected, compared, next, stored uint64) uint64 {
+	return update(mem, func(old uint64) uint64 {
+		if (old^expected)&compared != 0 {
+			return old
+		}
+		return old&^stored | next&stored
+	})
+}
+
+func update(mem []byte, change func(old uint64) uint64) uint64 {
 	hideFromRaceDetector()
 	defer showToRaceDetector()
 	for w := word(mem); ; {
-		if old := w.Load(); old != expected || w.CompareAndSwap(old, next) {
+		old := w.Load()
+		if next := change(old); next == old || w.CompareAndSwap(old, next) {
 			return old
 		}
 	}

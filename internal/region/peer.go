@@ -153,6 +153,9 @@ func (r *Route) mark(key uint32) bool {
 	return false
 }
 
+// Spend hides the open region from every later Open, ahead of telling its owner to withdraw it.
+func (r *Route) Spend() { r.last.tag.CompareAndSwap(r.last.tagWas, 0) }
+
 // Close ends the use of the target.
 func (r *Route) Close() { spin.StoreRelease(r.lane, r.idle) }
 
@@ -196,7 +199,7 @@ const MaxPiece = 4 << 20
 // It is as long as they are together. If Copy reports false, it has stopped part-way,
 // because the kernel refused or the peer has changed its mind.
 func (r *Route) Copy(write bool, parts [][]byte, length int) bool {
-	if r.Mem == nil && length <= MaxPiece {
+	if r.Mem == nil && length <= MaxPiece && len(parts) <= MaxParts {
 		return r.Peer.process.copy(write, parts, r.address)
 	}
 	done := 0

@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// MaxParts is the most buffers that one direct copy takes.
+// MaxParts is the most buffers that one system call copies.
 const MaxParts = 32
 
 // A process is copied to and from by process_vm_writev and process_vm_readv.

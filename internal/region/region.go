@@ -70,6 +70,9 @@ type Region struct {
 	// its user interprets.
 	Window any
 
+	// Owner is for the table's user to find its own record.
+	Owner any
+
 	revoked atomic.Bool
 	users   atomic.Uint64
 }

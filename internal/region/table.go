@@ -1,6 +1,7 @@
 package region
 
 import (
+	"iter"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
@@ -66,6 +67,18 @@ func (t *Table) Remove(r *Region) {
 	defer t.mu.Unlock()
 	t.count--
 	slotOf(*t.slots.Load(), r.Key).Store(nil)
+}
+
+// All yields the regions, which may be removed meanwhile.
+func (t *Table) All() iter.Seq[*Region] {
+	return func(yield func(*Region) bool) {
+		slots := *t.slots.Load()
+		for i := range slots {
+			if r := slots[i].Load(); r != nil && !yield(r) {
+				return
+			}
+		}
+	}
 }
 
 // resize only grows: keys that had slots of their own still have.

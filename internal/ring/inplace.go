@@ -88,6 +88,12 @@ func (r *Reader) Record(size int) []byte {
 	return nil
 }
 
+// Piece is [Reader.Record] for any part of a message, of which so many bytes remain.
+func (r *Reader) Piece(remaining int) []byte {
+	payload, _ := r.piece(remaining)
+	return payload
+}
+
 // PeekSmall is a faster [Reader.Peek] and [Reader.Record] for a small message, most
 // of the time. Otherwise its size is 0.
 func (r *Reader) PeekSmall() (message *[alignedFrom]byte, size int) {

@@ -94,3 +94,6 @@ func (r *Reader) Answer() (wake bool) {
 
 // SetFlags publishes a word that is cheap for the writer to check on every message.
 func (r *Reader) SetFlags(flags uint32) { r.control.flags.Store(flags) }
+
+// Consumed returns how many messages have been taken.
+func (r *Reader) Consumed() uint64 { return r.consumed }

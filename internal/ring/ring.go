@@ -59,6 +59,10 @@ const (
 // message and fills the rest of the lap.
 const Skip = math.MaxUint32
 
+// Marked is added to the bytes that remain, in the first record of a message that
+// [Writer.PutMarked] began. Its meaning is the ring's user's, who takes it off again.
+const Marked = 1 << 30
+
 // ErrCorrupt means that the peer wrote something that no correct peer writes.
 var ErrCorrupt = errors.New("shared ring is corrupt")
 
@@ -108,6 +112,10 @@ func newView(mem []byte) (view, error) {
 
 // Position returns how many bytes this end has passed since the ring was made.
 func (v *view) Position() uint64 { return v.pos }
+
+// Data returns the data area. While every message has been consumed, its pages
+// may be replaced by zeroes.
+func (v *view) Data() []byte { return v.data }
 
 func (v *view) word(pos uint64) *atomic.Uint64 {
 	return (*atomic.Uint64)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(v.data)), pos&v.mask))

@@ -75,6 +75,21 @@ func (w *Writer) Put(rest []byte) (n int, ok bool) {
 	return len(payload), true
 }
 
+// PutMarked is [Writer.Put] for the first piece of a [Marked] message that is head and then
+// body. It returns how much of the two it took.
+func (w *Writer) PutMarked(head, body []byte) (n int, ok bool) {
+	size := len(head) + len(body)
+	payload, next := w.piece(size)
+	if next >= w.limit && !w.refresh(next) {
+		return 0, false
+	}
+	copy(payload[copy(payload, head):], body)
+	w.clearLookAlike(next)
+	spin.StoreRelease(w.advance(size|Marked, next))
+	w.prepareSmall(next, len(payload))
+	return len(payload), true
+}
+
 // prepareSmall opens the fast path for the records that follow one of size bytes, which ends at next.
 func (w *Writer) prepareSmall(next uint64, size int) {
 	step := roundUp(next+1, prefetchStep) // never beyond the lap
@@ -147,7 +162,3 @@ func (w *Writer) Flags() uint32 { return w.control.flags.Load() }
 
 // Consumed returns how many messages the reader claims to have taken.
 func (w *Writer) Consumed() uint64 { return w.control.consumed.Load() }
-
-// Data returns the data area. While every message has been consumed, its pages
-// may be replaced by zeroes.
-func (w *Writer) Data() []byte { return w.data }

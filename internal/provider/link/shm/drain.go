@@ -1,7 +1,6 @@
 package shm
 
 import (
-	"runtime"
 	"syscall"
 	"time"
 
@@ -10,18 +9,14 @@ import (
 	"github.com/weft-rdma/weft/internal/region"
 )
 
-// A peer that is in the middle of a copy for this long has been stopped.
-const (
-	keyPatience  = 5 * time.Second
-	gatePatience = time.Second
-)
+const gatePatience = time.Second
 
 // Drain waits until no peer is copying with key, which has left the board.
 func (h *Hub) Drain(key uint32) error {
-	giveUpAt := clock.Now() + keyPatience
+	giveUpAt := clock.Now() + region.Patience
 	for _, c := range h.snapshot() {
 		if !c.awaitCopies(region.WithKey(key), giveUpAt) {
-			return provider.Errorf(syscall.EBUSY, "a peer on %v has been in the middle of a copy for %v, and is probably stopped", c, keyPatience)
+			return provider.Errorf(syscall.EBUSY, "a peer on %v has been in the middle of a copy for %v, and is probably stopped", c, region.Patience)
 		}
 	}
 	return nil
@@ -34,18 +29,7 @@ func (c *Channel) DrainGate(gate int) {
 
 // awaitCopies reports whether those that are under way have ended in time.
 func (c *Channel) awaitCopies(f region.Filter, giveUpAt time.Duration) bool {
-	marks := c.marks(f)
-	for start := clock.Now(); marks.Any(); marks.Keep(c.marks(f)) {
-		switch now := clock.Now(); {
-		case now > giveUpAt:
-			return false
-		case now-start < time.Millisecond:
-			runtime.Gosched()
-		default:
-			time.Sleep(time.Millisecond)
-		}
-	}
-	return true
+	return region.AwaitCopies(func() region.Marks { return c.marks(f) }, giveUpAt)
 }
 
 func (c *Channel) marks(f region.Filter) (marks region.Marks) {

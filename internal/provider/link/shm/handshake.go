@@ -56,10 +56,8 @@ func (h *Hub) greet(conn *net.UnixConn, peer unix.Ucred, files ...int) (sharing 
 	return sharing, shm.SendFiles(conn, message, files...)
 }
 
-// shares gives away nothing that the peer could not open under /proc.
 func (h *Hub) shares(peer unix.Ucred) bool {
-	dumpable, _ := unix.PrctlRetInt(unix.PR_GET_DUMPABLE, 0, 0, 0, 0)
-	return h.config.Board != nil && int(peer.Uid) == os.Geteuid() && dumpable == 1
+	return h.config.Board != nil && region.MayShareWith(peer.Uid)
 }
 
 // track lets Close interrupt a handshake. It reports false, having closed conn, if there is to be none.
