@@ -2,6 +2,7 @@ package rds
 
 import (
 	"cmp"
+	"crypto/tls"
 	"errors"
 	"log/slog"
 	"math/rand/v2"
@@ -14,7 +15,6 @@ import (
 	"github.com/weft-rdma/weft/internal/sock"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/local"
-	"github.com/weft-rdma/weft/rds/internal/node"
 )
 
 const (
@@ -56,6 +56,26 @@ type Config struct {
 	// WEFT_SHM=off does. Sockets of one IP address always use shared memory.
 	DisableSharedMemory bool
 
+	// DisableDirectCopy keeps the processes of this host out of each other's memory, as
+	// WEFT_DIRECT=off does. Transfers to and from the socket then go through shared rings.
+	DisableDirectCopy bool
+
+	// The next three belong to the IP address's node. Listen fails with [ErrNodeSettings] if
+	// they differ from those it runs with, except that a [Node] supplies any that are unset.
+
+	// Paths are up to 7 more addresses of this host, on other interfaces, over which
+	// traffic goes on when the way to a peer fails. The default is WEFT_PATHS.
+	Paths []netip.Addr
+
+	// Allow, unless it is empty, limits the other IP addresses with which sockets
+	// exchange datagrams. Writes to any other fail with EACCES.
+	Allow []netip.Prefix
+
+	// TLS puts all that goes over TCP under mutual TLS 1.3, and refuses any peer without a
+	// certificate for its address from RootCAs. It needs a certificate that is valid for
+	// the socket's own address, as both client and server. See [LoadTLS].
+	TLS *tls.Config
+
 	// Logger gets connection events and the faults of peers. The default is
 	// silent, unless WEFT_LOG names a level such as debug. The events of an IP
 	// address go to the logger of the first socket that the process binds to it.
@@ -77,7 +97,9 @@ func (cfg Config) complete() (Config, error) {
 	cfg.Timeout = min(cmp.Or(cfg.Timeout, defaultTimeout), maxTimeout)
 	sharedMemory, err := settings.SharedMemory()
 	cfg.DisableSharedMemory = cfg.DisableSharedMemory || !sharedMemory
-	if cfg.Logger == nil && err == nil {
+	direct, directErr := settings.Switch("WEFT_DIRECT", true)
+	cfg.DisableDirectCopy = cfg.DisableDirectCopy || !direct
+	if err = cmp.Or(err, directErr); cfg.Logger == nil && err == nil {
 		cfg.Logger, err = settings.Logger()
 	}
 	return cfg, err
@@ -106,13 +128,13 @@ func (cfg Config) listen(addr netip.AddrPort) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	n, err := node.Acquire(addr.Addr(), cfg.Logger)
+	n, err := cfg.acquire(addr.Addr(), false)
 	if err != nil {
 		return nil, err
 	}
 	rings, bound, err := bind(addr)
 	if err != nil {
-		n.Release()
+		n.Release(false)
 		return nil, err
 	}
 	return newConn(cfg, bound, rings, n), nil

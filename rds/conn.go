@@ -14,6 +14,7 @@ import (
 	"github.com/weft-rdma/weft/rds/internal/inbox"
 	"github.com/weft-rdma/weft/rds/internal/local"
 	"github.com/weft-rdma/weft/rds/internal/node"
+	"github.com/weft-rdma/weft/rds/internal/rdma"
 )
 
 // A Conn is an RDS socket. It is safe for concurrent use.
@@ -24,6 +25,10 @@ type Conn struct {
 
 	closing      context.Context // ends when Close is called
 	startClosing context.CancelFunc
+	closed       context.Context // ends once no flow is left
+	endClosing   context.CancelFunc
+
+	regions *rdma.Table
 
 	readGate gate
 	inbox    *inbox.Inbox
@@ -34,16 +39,17 @@ type Conn struct {
 	writeGate gate
 	flows     flowTable
 	openMu    sync.Mutex     // held to open a flow; taken before any flow's lock
-	running   sync.WaitGroup // pings, and the goroutines of local flows; added to under openMu
+	running   sync.WaitGroup // calls that use the node, and the goroutines of local flows; added to under openMu
 }
 
 var _ net.PacketConn = (*Conn)(nil)
 
 // A Message is one datagram of a batch.
 type Message struct {
-	Buf  []byte         // the datagram to write, or the room to read one into
-	N    int            // set to the number of bytes written or read
-	Addr netip.AddrPort // the destination to write to, or set to the source
+	Buf    []byte         // the datagram to write, or the room to read one into
+	N      int            // set to the number of bytes written or read
+	Addr   netip.AddrPort // the destination to write to, or set to the source
+	Cookie Cookie         // set to the one that came with the datagram, or 0; a write ignores it
 }
 
 // internalMessages views a batch as the transports' type, which must have the same fields for this to compile.
@@ -52,15 +58,17 @@ func internalMessages(messages []Message) []inbox.Message {
 }
 
 func newConn(cfg Config, addr netip.AddrPort, rings *local.Receiver, n *node.Node) *Conn {
-	c := &Conn{addr: Addr{addr}, config: cfg, rings: rings, node: n}
+	c := &Conn{addr: Addr{addr}, config: cfg, rings: rings, node: n, regions: rdma.NewTable(!cfg.DisableDirectCopy)}
 	c.inbox = inbox.New(cfg.ReceiveBuffer, func() {
 		rings.CongestionChanged()
 		c.node.PortChanged(addr.Port())
 	})
+	c.inbox.Regions = c.regions
+	c.closed, c.endClosing = context.WithCancel(context.Background())
 	c.readGate.wake, c.writeGate.wake = c.inbox.Interrupt, c.wakeWriters
 	c.closing, c.startClosing = context.WithCancel(context.Background())
 	c.flows.init()
-	rings.Start(c.inbox, n.Poller(), cfg.Logger.With("socket", addr))
+	rings.Start(c.inbox, n.Poller(), n.Allows, cfg.Logger.With("socket", addr))
 	c.node.Bind(addr.Port(), c.inbox)
 	process.add(c, cfg.Logger)
 	return c
@@ -91,7 +99,7 @@ func (c *Conn) SetWriteDeadline(t time.Time) error {
 	return c.opError("set", netip.AddrPort{}, c.writeGate.setDeadline(t))
 }
 
-// Close stops receiving, ends the calls that are waiting, and then waits as
+// Close stops receiving, releases every cookie, ends the calls that are waiting, and then waits as
 // [Conn.Flush] does and returns the same errors. That takes as long as the
 // slowest reader does; [Conn.Shutdown] sets a limit.
 func (c *Conn) Close() error { return c.Shutdown(context.Background()) }
@@ -108,20 +116,24 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 	c.startClosing()
 	_ = c.Cancel(c.addr.AddrPort) // what it sent to itself would only join the queue that goes next
 	c.stopReceiving()
+	stuck := c.regions.Close()
 
 	failed, _ := c.awaitDelivery(ctx)
+	c.flows.givingUp.Store(true)
 	for _, f := range c.flows.all() {
 		f.Mu.Lock()
 		f.Transport.Abandon(context.Cause(ctx))
 		f.Mu.Unlock()
 	}
-	err := errors.Join(c.flows.takeReports(failed)...)
+	err := errors.Join(append(c.flows.takeReports(failed), stuck)...)
+	c.endClosing()
 
 	c.running.Wait()
 	process.remove(c)
 	receivedByClosedSockets.Add(c.inbox.Reads)
+	c.node.Forget(c.addr.Port())
 	c.rings.Close()
-	c.node.Release()
+	c.node.Release(false)
 	return c.opError("close", netip.AddrPort{}, err)
 }
 
@@ -145,15 +157,22 @@ func (c *Conn) Ping(ctx context.Context, addr netip.Addr) (time.Duration, error)
 	return rtt, c.opError("ping", netip.AddrPortFrom(addr, 0), err)
 }
 
-func (c *Conn) ping(ctx context.Context, addr netip.Addr) (time.Duration, error) {
+// enter counts a call in running, unless the socket is closing.
+func (c *Conn) enter() bool {
 	c.openMu.Lock()
+	defer c.openMu.Unlock()
 	if c.writeGate.isClosed() {
-		c.openMu.Unlock()
-		return 0, net.ErrClosed
+		return false
 	}
 	c.running.Add(1)
+	return true
+}
+
+func (c *Conn) ping(ctx context.Context, addr netip.Addr) (time.Duration, error) {
+	if !c.enter() {
+		return 0, net.ErrClosed
+	}
 	defer c.running.Done()
-	c.openMu.Unlock()
 
 	sharedMemory, err := c.route(addr)
 	if err != nil {
@@ -166,7 +185,7 @@ func (c *Conn) ping(ctx context.Context, addr netip.Addr) (time.Duration, error)
 	if sharedMemory {
 		err = local.Ping(ctx, addr, c.config.Timeout)
 	} else {
-		err = c.node.Ping(ctx, addr, c.config.Timeout)
+		err = c.node.Ping(ctx, c.addr.Port(), addr, c.config.Timeout)
 	}
 	if err != nil {
 		return 0, err
@@ -185,6 +204,9 @@ func (c *Conn) route(ip netip.Addr) (sharedMemory bool, err error) {
 	}
 	if ip.Is4() != own.Is4() {
 		return false, explain(syscall.EAFNOSUPPORT, "a socket bound to %v cannot reach %v; bind to an address of that IP version", own, ip)
+	}
+	if !c.node.Allows(ip) {
+		return false, explain(syscall.EACCES, "%v is not among the peers that this address allows", ip)
 	}
 	isLocal, err := sock.IsLocal(ip)
 	if err == nil && !isLocal && own.IsLoopback() {

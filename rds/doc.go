@@ -25,4 +25,16 @@
 // A port whose reader falls behind becomes congested. Writes to it then wait,
 // without limit while the reader is alive, and no other port is affected. To
 // serve many peers from one goroutine, use [Conn.TryWrite] and [Conn.WaitCleared].
+//
+// # RDMA
+//
+// A client lends memory by sending a cookie with [Conn.WriteRegion]. The server gets
+// it from [Conn.ReadCookie], and reads or writes that memory with [Conn.RDMA], which
+// also sends a datagram, the ACK. If the client receives that, the transfer is complete.
+//
+// # Nodes
+//
+// All the processes that bind one IP address share its node, which has one TCP
+// connection to each peer. One of them hosts it, and another takes over when that one
+// ends. [Config.Paths] gives it other ways to its peers, and [Config.TLS] secures them.
 package rds

@@ -9,6 +9,8 @@ import (
 
 	"github.com/weft-rdma/weft/rds/internal/flow"
 	"github.com/weft-rdma/weft/rds/internal/node"
+	"github.com/weft-rdma/weft/rds/internal/rdma"
+	"github.com/weft-rdma/weft/rds/internal/relay"
 )
 
 var (
@@ -16,9 +18,21 @@ var (
 	// read returns its start and its source, and the rest is lost.
 	ErrTruncated = errors.New("datagram truncated")
 
-	// ErrNodeTaken means that a socket needs TCP, and another process owns its
-	// IP address's TCP port. The socket still reaches those of its own host.
+	// ErrNodeTaken means that a socket needs TCP, and its IP address's TCP port belongs
+	// to the kernel, or to a process of a user other than its own or root. The socket
+	// still reaches those of its own host.
 	ErrNodeTaken = node.ErrTaken
+
+	// ErrNodeSettings means that Paths, Allow or TLS differ from those of the IP address's node.
+	ErrNodeSettings = relay.ErrSettings
+)
+
+// Why a region's owner refuses a transfer, which then changes nothing.
+var (
+	ErrBadCookie  = rdma.ErrBadCookie // it is unknown, released, or for another peer
+	ErrOutOfRange = rdma.ErrOutOfRange
+	ErrAccess     = rdma.ErrAccess // the region is read-only or write-only
+	ErrMisaligned = rdma.ErrMisaligned
 )
 
 // A DeliveryError accounts for the datagrams to one destination that were

@@ -28,9 +28,12 @@ type flowTable struct {
 	byDst   map[netip.AddrPort]*flow.Flow
 	reports map[netip.AddrPort]*flow.Report
 	monitor
+	completions completionQueue
+	givingUp    atomic.Bool // the socket is closing, and will wait no longer
 }
 
 func (t *flowTable) init() {
+	t.completions.arrived = make(chan struct{}, 1)
 	t.byDst, t.reports = map[netip.AddrPort]*flow.Flow{}, map[netip.AddrPort]*flow.Report{}
 }
 
@@ -143,5 +146,5 @@ func (t *flowTable) takeReports(witnessed []*flow.Report) []error {
 	for i, r := range reports {
 		errs[i] = deliveryError(r)
 	}
-	return errs
+	return append(errs, t.completions.takeFailures()...)
 }

@@ -10,8 +10,9 @@ import (
 )
 
 // Flush waits until every datagram written before the call is in its receiver's
-// queue or has failed, or until ctx ends. It returns a [DeliveryError] for each
-// failure that no call has returned yet, joined by [errors.Join].
+// queue or has failed, and every transfer has completed, or until ctx ends. It
+// returns a [DeliveryError] or a [TransferError] for each failure that no call has
+// returned yet, joined by [errors.Join].
 //
 // It also sends at once the end of a burst over TCP, which otherwise waits for
 // a free Go processor.
@@ -66,7 +67,7 @@ func awaitAcked(ctx context.Context, f *flow.Flow, goal uint64) (*flow.Report, e
 	return nil, nil
 }
 
-// Cancel drops the datagrams to dst that have not been acknowledged, and any
+// Cancel drops the datagrams and transfers to dst that have not been acknowledged, and any
 // [DeliveryError] owed for it. Those already sent may still arrive, though never
 // after a later one. It also releases a [Conn.Close] that waits for dst.
 func (c *Conn) Cancel(dst netip.AddrPort) error {

@@ -66,7 +66,8 @@ func (r *registry) describe(p *inspect.Process) {
 	sockets := slices.Collect(maps.Keys(r.sockets))
 	r.mu.Unlock()
 	slices.SortFunc(sockets, func(a, b *Conn) int { return a.addr.Compare(b.addr.AddrPort) })
-	p.RDS = inspect.RDS{Connections: node.Connections(), Counters: inspect.RDSCounters.Values()}
+	p.RDS = inspect.RDS{Counters: inspect.RDSCounters.Values()}
+	p.RDS.Nodes, p.RDS.Connections = node.Describe()
 	for _, c := range sockets {
 		socket, reads := c.describe()
 		p.RDS.Sockets = append(p.RDS.Sockets, socket)
@@ -79,6 +80,7 @@ func (r *registry) describe(p *inspect.Process) {
 
 func (c *Conn) describe() (s inspect.Socket, reads uint64) {
 	s = inspect.Socket{Addr: c.addr.AddrPort, SendBuffer: c.config.SendBuffer, ReceiveBuffer: c.config.ReceiveBuffer}
+	s.Regions = c.regions.Len()
 	c.inbox.Mu.Lock()
 	queued := c.inbox.Len()
 	s.QueuedDatagrams, s.QueuedBytes, s.Congested, reads = queued.Records, queued.Bytes, c.inbox.Congested(), c.inbox.Reads

@@ -35,21 +35,27 @@ func (c *Conn) ReadFrom(p []byte) (int, net.Addr, error) {
 // ReadFromAddrPort waits for the next datagram, copies it into p, and returns
 // its length and source. If p is too short, it is filled and the error is
 // [ErrTruncated]. Any part of p may be overwritten.
-func (c *Conn) ReadFromAddrPort(p []byte) (int, netip.AddrPort, error) {
+func (c *Conn) ReadFromAddrPort(p []byte) (n int, from netip.AddrPort, err error) {
+	n, from, _, err = c.ReadCookie(p)
+	return
+}
+
+// ReadCookie is [Conn.ReadFromAddrPort], and also returns the cookie that came with the datagram, or 0.
+func (c *Conn) ReadCookie(p []byte) (int, netip.AddrPort, Cookie, error) {
 	m := inbox.Message{Buf: p}
 	c.inbox.Mu.Lock()
 	ok, reads := c.take(&m), c.inbox.Reads
 	c.inbox.Mu.Unlock()
 	if !ok {
 		if err := c.await(&m, reads); err != nil {
-			return 0, netip.AddrPort{}, err
+			return 0, netip.AddrPort{}, 0, err
 		}
 	}
 	raceAcquire()
 	if m.Truncated() {
-		return len(p), m.Addr, c.truncated(&m)
+		return len(p), m.Addr, m.Cookie, c.truncated(&m)
 	}
-	return m.N, m.Addr, nil
+	return m.N, m.Addr, m.Cookie, nil
 }
 
 // ReadBatch waits for one datagram, takes as many more as are ready, and returns

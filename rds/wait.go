@@ -83,7 +83,8 @@ func (c *Conn) await(m *inbox.Message, reads uint64) error {
 			c.park(&w.offer)
 		}
 	}
-	m.N, m.Addr, w.offer.Message.Buf = w.offer.Message.N, w.offer.Message.Addr, nil
+	got := &w.offer.Message
+	m.N, m.Addr, m.Cookie, got.Buf = got.N, got.Addr, got.Cookie, nil
 	return nil
 }
 

@@ -85,10 +85,21 @@ func (c *Conn) writeRun(messages []Message) (n int) {
 
 // write is the general path, which the two above fall back on.
 func (c *Conn) write(p []byte, dst netip.AddrPort, wait bool) (int, error) {
-	dst = unmap(dst)
-	if len(p) > MaxDatagram {
-		return 0, c.opError("write", dst, explain(syscall.EMSGSIZE,
-			"a datagram of %d bytes exceeds the limit of %d; split it", len(p), MaxDatagram))
+	err := c.send("write", len(p), unmap(dst), func(f *flow.Flow) (bool, error) {
+		return c.awaitRoom(f, wait, func() flow.Verdict { return f.Transport.Put(p) })
+	})
+	if err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+// send calls put, which sends a datagram of size bytes, with the lock of the
+// flow to dst held. It goes on to a new flow each time that one has ended.
+func (c *Conn) send(op string, size int, dst netip.AddrPort, put func(*flow.Flow) (ended bool, err error)) error {
+	if size > MaxDatagram {
+		return c.opError(op, dst, explain(syscall.EMSGSIZE,
+			"a datagram of %d bytes exceeds the limit of %d; split it", size, MaxDatagram))
 	}
 	raceRelease()
 	for f := c.flows.cached(dst); ; f = nil {
@@ -98,27 +109,27 @@ func (c *Conn) write(p []byte, dst netip.AddrPort, wait bool) (int, error) {
 		}
 		ended := false
 		if err == nil {
-			ended, err = c.put(f, p, wait)
+			f.Mu.Lock()
+			ended, err = put(f)
+			f.Mu.Unlock()
 		}
 		switch {
 		case err != nil:
-			return 0, c.opError("write", dst, err)
+			return c.opError(op, dst, err)
 		case !ended:
 			c.waiting.noteWrite()
-			return len(p), nil
+			return nil
 		}
 	}
 }
 
-// put offers p to a flow until that accepts it or ends.
-func (c *Conn) put(f *flow.Flow, p []byte, wait bool) (ended bool, err error) {
-	f.Mu.Lock()
-	defer f.Mu.Unlock()
+// awaitRoom calls offer until the flow accepts it or ends.
+func (c *Conn) awaitRoom(f *flow.Flow, wait bool, offer func() flow.Verdict) (ended bool, err error) {
 	for solicited, waited := false, false; ; waited = true {
 		if err := c.writeGate.err(); err != nil {
 			return false, err
 		}
-		switch verdict := f.Transport.Put(p); {
+		switch verdict := offer(); {
 		case verdict == flow.Accepted:
 			return false, nil
 		case verdict == flow.Ended && waited:
@@ -185,7 +196,7 @@ func (c *Conn) flowTo(dst netip.AddrPort) (*flow.Flow, error) {
 	}
 	var f *flow.Flow
 	if sharedMemory {
-		f = local.Open(params, &c.running)
+		f = local.Open(params, !c.config.DisableDirectCopy, &c.running)
 	} else if f, err = c.node.Open(params); err != nil {
 		return nil, err
 	}

@@ -41,3 +41,6 @@ func (b *Burst) Wrote() { b.lastWrite = clock.Now() }
 
 // Heard notes that the peer has spoken.
 func (b *Burst) Heard() { b.heard = true }
+
+// LastWrite returns when that was.
+func (b *Burst) LastWrite() time.Duration { return b.lastWrite }

@@ -42,6 +42,9 @@ func (s Socket) FD() int { return s.fd }
 // Close frees the socket. The kernel goes on sending what was written.
 func (s Socket) Close() { unix.Close(s.fd) }
 
+// Shut stops both directions, even while a child that is being started holds a copy of the descriptor.
+func (s Socket) Shut() { _ = unix.Shutdown(s.fd, unix.SHUT_RDWR) } // fails only once the peer is gone
+
 // Read returns 0 and no error if nothing has arrived. After a reset it first
 // returns all that the kernel had acknowledged. p must not be empty.
 func (s Socket) Read(p []byte) (int, error) {

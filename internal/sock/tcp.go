@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"os"
 	"strconv"
+	"syscall"
 	"time"
 	"unsafe"
 
@@ -21,12 +22,18 @@ type TCP struct {
 	Local, Remote netip.AddrPort
 }
 
-// A Listener accepts [TCP] sockets.
-type Listener struct{ net.Listener }
-
 // ListenTCP listens on addr, inside the netpoller. The unspecified IPv6 address
 // stands for both families, or for IPv4 on a host that has no other.
-func ListenTCP(addr netip.AddrPort) (*net.TCPListener, error) {
+func ListenTCP(addr netip.AddrPort) (*net.TCPListener, error) { return listen(addr, nil) }
+
+// ListenFreely is ListenTCP on an address that may be missing for now, as an IPv6 one is while its link is down.
+func ListenFreely(addr netip.AddrPort) (*net.TCPListener, error) {
+	return listen(addr, func(_, _ string, raw syscall.RawConn) error {
+		return raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.IPPROTO_IP, unix.IP_FREEBIND, 1) }) // bind will tell
+	})
+}
+
+func listen(addr netip.AddrPort, control func(_, _ string, _ syscall.RawConn) error) (*net.TCPListener, error) {
 	network, address := "tcp", addr.String()
 	switch {
 	case addr.Addr().Unmap().Is4():
@@ -34,31 +41,13 @@ func ListenTCP(addr netip.AddrPort) (*net.TCPListener, error) {
 	case addr.Addr().IsUnspecified():
 		address = ":" + strconv.Itoa(int(addr.Port()))
 	}
-	config := net.ListenConfig{KeepAliveConfig: keepAlive}
+	config := net.ListenConfig{KeepAliveConfig: keepAlive, Control: control}
 	config.SetMultipathTCP(false) // its queue lengths and TCP_INFO mean something else
 	l, err := config.Listen(context.Background(), network, address)
 	if err != nil {
 		return nil, err
 	}
 	return l.(*net.TCPListener), nil
-}
-
-// Listen is [ListenTCP] for sockets outside the netpoller.
-func Listen(addr netip.AddrPort) (Listener, error) {
-	l, err := ListenTCP(addr)
-	if err != nil {
-		return Listener{}, err
-	}
-	return Listener{l}, nil
-}
-
-// Accept waits for the next connection.
-func (l Listener) Accept() (*TCP, error) {
-	c, err := l.Listener.Accept()
-	if err != nil {
-		return nil, err
-	}
-	return DetachTCP(c.(*net.TCPConn))
 }
 
 // DialTCP connects, inside the netpoller, from the given address, or from any if that is not valid.
@@ -72,15 +61,6 @@ func DialTCP(ctx context.Context, from netip.Addr, to netip.AddrPort) (*net.TCPC
 		return nil, err
 	}
 	return c.(*net.TCPConn), nil
-}
-
-// Dial connects from the given address, which the peer takes as our identity.
-func Dial(ctx context.Context, from netip.Addr, to netip.AddrPort) (*TCP, error) {
-	c, err := DialTCP(ctx, from, to)
-	if err != nil {
-		return nil, err
-	}
-	return DetachTCP(c)
 }
 
 // DetachTCP takes a connection out of the netpoller. It closes c, even if it fails.
@@ -112,21 +92,30 @@ func (t *TCP) MSS() (int, error) {
 	return mss, os.NewSyscallError("getsockopt TCP_MAXSEG", err)
 }
 
-// Silence returns how long ago the peer's kernel was last heard, if it owes an
-// answer. A peer whose process is stopped or busy owes none: its kernel
-// acknowledges until its window is shut, and then answers the window probes.
-func (t *TCP) Silence() (silence time.Duration, owed bool) {
+// Health is what the kernel knows of a connection's peer.
+type Health struct {
+	// Owed says that the peer's kernel owes an answer. That of a stopped or busy process owes
+	// none: it acknowledges until its window is shut, and then answers the window probes.
+	Owed       bool
+	WindowShut bool
+	Silence    time.Duration // since it was last heard
+	RoundTrip  time.Duration
+}
+
+// Health is the zero value if nothing is owed.
+func (t *TCP) Health() Health {
 	var info unix.TCPInfo // not GetsockoptTCPInfo, which allocates
 	size := uint32(unsafe.Sizeof(info))
 	_, _, errno := unix.RawSyscall6(unix.SYS_GETSOCKOPT, uintptr(t.fd), unix.IPPROTO_TCP, unix.TCP_INFO,
 		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
 	if errno != 0 || info.Unacked == 0 && info.Notsent_bytes == 0 {
-		return 0, false
+		return Health{}
 	}
-	if windowShut := info.Unacked == 0 && info.Snd_wnd < info.Snd_mss; windowShut && info.Probes < 2 {
-		return 0, false
+	windowShut := info.Snd_wnd < info.Snd_mss
+	if windowShut && info.Unacked == 0 && info.Probes < 2 {
+		return Health{}
 	}
-	return time.Duration(info.Last_ack_recv) * time.Millisecond, true
+	return Health{true, windowShut, time.Duration(info.Last_ack_recv) * time.Millisecond, time.Duration(info.Rtt) * time.Microsecond}
 }
 
 // CloseWrite tells the peer that nothing more is coming.
@@ -134,7 +123,7 @@ func (t *TCP) CloseWrite() { _ = unix.Shutdown(t.fd, unix.SHUT_WR) } // fails on
 
 // Cut stops both directions without losing a byte: the kernel acknowledges
 // nothing further, and Read returns what it has acknowledged, then an error.
-func (t *TCP) Cut() { _ = unix.Shutdown(t.fd, unix.SHUT_RDWR) }
+func (t *TCP) Cut() { t.Shut() }
 
 // Abort frees the socket and drops what was written, so that it cannot turn up
 // after a later connection's data.

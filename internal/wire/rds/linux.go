@@ -34,7 +34,7 @@ const (
 
 // WeftGreeting goes in the Ack field of a connection's first congestion map, to say
 // that the sender speaks [Frame]s. Linux neither sets nor reads Ack on TCP.
-const WeftGreeting = 0x57656674_00000001 // "Weft", version 1
+const WeftGreeting = 0x57656674_00000002 // "Weft", version 2
 
 // ErrTruncated means that the input ends inside a header.
 var ErrTruncated = errors.New("truncated header")

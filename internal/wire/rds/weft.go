@@ -2,32 +2,32 @@ package rds
 
 import "fmt"
 
-// FrameLen is the length of a [Frame]'s header. Only Data has a payload.
+// FrameLen is the length of a [Frame]'s header.
 const FrameLen = 16
 
 // A Kind says what a [Frame] means.
 type Kind uint8
 
-// Frames from a flow's sender.
+// Frames from a flow's sender. Its records, Data and Step, are numbered together from 0.
 const (
-	Data   Kind = iota + 1 // datagram number Seq, counted from 0
+	Data   Kind = iota + 1 // record Seq, a datagram
 	Open                   // start a flow with whichever socket holds the port
 	Resume                 // continue a flow with the socket that accepted it, and no other
 	End                    // forget the flow
+	Step                   // record Seq, a [StepHeader] and its payload
+	Got                    // the answers to the records before Seq have arrived
+	AckNow                 // acknowledge without delay; with no ports, a heartbeat
+	Ping                   // to port 0; Seq is a token
 )
 
-// Frames from a flow's receiver. Seq is the number of datagrams placed.
+// Frames from a flow's receiver.
 const (
-	Ack    Kind = iota + 5 // Arg holds AckCongested and AckRewind
-	Refuse                 // Arg is a Refusal
-)
-
-// Frames about the whole connection.
-const (
-	Resumed Kind = iota + 7 // every flow that the sender still has was named on this connection
-	AckNow                  // acknowledge without delay; also serves as a heartbeat
-	Ping                    // SrcPort is a token
-	Pong                    // returns the token
+	Ack    Kind = iota + 9 // Seq records are placed; Arg holds flags
+	Refuse                 // Arg is the reason
+	Result                 // what step Seq read
+	Denied                 // step Seq was refused; Arg is a [Denial]
+	Query                  // End the flow if you have forgotten it
+	Pong                   // returns a Ping's ports and token
 	kindLimit
 )
 
@@ -35,13 +35,14 @@ const (
 const (
 	AckCongested = 1 << iota // send no more until an Ack without this flag
 	AckRewind                // send again from Seq
+	AckAnswers               // answers are kept until a Got
 )
 
 // Reasons of a Refuse.
 const (
 	Unbound   = iota + 1 // no socket holds the port
-	Elsewhere            // a process that does not host the node holds the port
-	Closed               // the flow's socket closed, having placed exactly Seq datagrams
+	Elsewhere            // a process that has not attached to the node holds the port
+	Closed               // the flow's socket closed, having placed exactly Seq records
 	Unknown              // the flow's socket is gone, and so is its count
 )
 
@@ -49,7 +50,7 @@ const (
 // the flow, whichever way the frame travels.
 type Frame struct {
 	Kind             Kind
-	Arg              int // 24 bits; the payload's length for Data
+	Arg              int // 24 bits; the payload's length for Data, Step and Result
 	SrcPort, DstPort uint16
 	Flow             uint32 // tells a flow from earlier ones between the same ports
 	Seq              uint32 // the low bits
@@ -67,13 +68,32 @@ func ParseFrame(b []byte) (Frame, error) {
 	switch {
 	case f.Kind == 0 || f.Kind >= kindLimit:
 		return Frame{}, fmt.Errorf("unknown frame kind %d", f.Kind)
-	case f.Arg > MaxPayload:
+	case f.Arg > MaxPayload && (f.Kind != Step || f.Arg > MaxPayload+StepLen):
 		return Frame{}, tooLong(f.Arg)
 	}
 	return f, nil
 }
 
-// PayloadLen returns the length of the payload of the Data frame that starts b.
+// IsRecord reports whether the frame's sender keeps it until it is acknowledged.
+func (f *Frame) IsRecord() bool { return f.Kind == Data || f.Kind == Step }
+
+// Len returns the length of the frame with its payload.
+func (f *Frame) Len() int {
+	if f.IsRecord() || f.Kind == Result {
+		return FrameLen + f.Arg
+	}
+	return FrameLen
+}
+
+// Route returns the port at which the frame starts, and the one that it is for.
+func (f *Frame) Route() (from, to uint16) {
+	if f.Kind >= Ack {
+		return f.DstPort, f.SrcPort
+	}
+	return f.SrcPort, f.DstPort
+}
+
+// PayloadLen returns the length of the payload of the record that starts b.
 func PayloadLen(b []byte) int { return int(be.Uint32(b) & (1<<24 - 1)) }
 
 // Put encodes the header into the first FrameLen bytes of b.
@@ -95,4 +115,16 @@ func (f *Frame) Run(b []byte) (frames, bytes int) {
 		frames, bytes, seq = frames+1, bytes+FrameLen+n, seq+1
 	}
 	return frames, bytes
+}
+
+// RecordsToOnePort measures the whole records at the start of b that are for the same port.
+func RecordsToOnePort(b []byte) (port uint16, bytes int) {
+	for rest := b; len(rest) >= FrameLen; rest = b[bytes:] {
+		kind, n, to := Kind(rest[0]), PayloadLen(rest), be.Uint16(rest[6:])
+		if kind != Data && kind != Step || n > min(len(rest)-FrameLen, MaxPayload) || bytes > 0 && to != port {
+			break
+		}
+		port, bytes = to, bytes+FrameLen+n
+	}
+	return port, bytes
 }

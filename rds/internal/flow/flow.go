@@ -1,8 +1,9 @@
 // Package flow holds the sender's side of RDS's promise, whatever carries it.
 //
-// A flow is the datagrams from one socket to one destination. Each is counted
-// as accepted, then sent, then acknowledged. When a flow ends with any that are
-// not acknowledged, they all fail together and its owner gets a [Report].
+// A flow is the records from one socket to one destination: datagrams, and the
+// steps of RDMA. Each is counted as accepted, then sent, then acknowledged. When a
+// flow ends with any that are not acknowledged, they all fail together and its
+// owner gets a [Report].
 package flow
 
 import (
@@ -55,6 +56,8 @@ type Owner interface {
 	FlowEnded(f *Flow, r *Report)
 	// PortCleared says that a port that refused a datagram is worth trying again.
 	PortCleared(port uint16)
+	// Completed reports a transfer that failed, or that was asked about.
+	Completed(f *Flow, o Outcome)
 }
 
 // A Transport carries one flow. It is called with the flow's lock held, and may
@@ -65,6 +68,14 @@ type Transport interface {
 	// PutRun takes the first messages that are [Flow.Suits] and need no waiting,
 	// which may be none, sets their N, and returns how many.
 	PutRun(messages []inbox.Message) int
+	// Admits is [Flow.Admit], once the transport has caught up with its receiver.
+	Admits() Verdict
+	// CarriesRDMA fails if the receiver is known to have none.
+	CarriesRDMA() error
+	// PutRecords takes copies of r's records, with no other in between.
+	PutRecords(r *Records)
+	// Copy makes a transfer by itself, or else reports false. It returns an atomic's old value.
+	Copy(t *Transfer) (old uint64, ok bool)
 	// Solicit asks the receiver for room, or else to acknowledge all, and polls
 	// briefly. If it reports no news, that will come through [Flow.Changed].
 	Solicit(all bool) bool
@@ -94,6 +105,8 @@ type Flow struct {
 	Accepted, Sent, Acked uint64        // Sent counts those that may have left
 	Reachable             bool          // the receiving socket is known to be within reach
 	Congested             bool
+	IsLocal               bool // the receiver is reached through shared memory
+	transfers
 
 	ended   bool
 	refused bool // the owner awaits PortCleared
@@ -104,6 +117,7 @@ type Flow struct {
 // Init prepares a flow that is guarded by mu.
 func (f *Flow) Init(p Params, mu *spin.Mutex, t Transport) {
 	f.Params, f.Mu, f.Transport, f.changed.L = p, mu, t, mu
+	f.Limit = NoLimit
 }
 
 // Admit says whether the flow can take another datagram. As in Linux, the last
@@ -123,7 +137,7 @@ func (f *Flow) Admit() Verdict {
 // Suits reports whether m is a datagram for this flow.
 func (f *Flow) Suits(m *inbox.Message) bool { return m.Addr == f.Dst && len(m.Buf) <= wire.MaxPayload }
 
-// Outstanding reports whether any datagram awaits its acknowledgement.
+// Outstanding reports whether any record awaits its acknowledgement.
 func (f *Flow) Outstanding() bool { return f.Acked < f.Accepted }
 
 // HasEnded reports whether [Flow.End] was called.
@@ -150,11 +164,12 @@ func (f *Flow) Changed() {
 // End drops what is queued and tells the owner. A transport that knows that
 // nothing after Acked arrived lowers Sent first.
 func (f *Flow) End(cause error) {
-	if f.Outstanding() {
-		f.report = &Report{f.Dst, int(f.Accepted - f.Sent), int(f.Sent - f.Acked), cause}
+	report, hadTransfers := Report{f.Dst, int(f.Accepted - f.Sent), int(f.Sent - f.Acked), cause}, f.Unsettled > 0
+	if f.dropSteps(&report); hadTransfers || report.NotDelivered+report.InDoubt > 0 {
+		f.report = new(report)
 		failedFlows.Add(1)
-		notDelivered.Add(uint64(f.report.NotDelivered))
-		inDoubt.Add(uint64(f.report.InDoubt))
+		notDelivered.Add(uint64(report.NotDelivered))
+		inDoubt.Add(uint64(report.InDoubt))
 	}
 	f.ended, f.Reachable = true, false
 	f.Queue.Clear()

@@ -11,6 +11,7 @@ import (
 	"github.com/weft-rdma/weft/internal/records"
 	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
+	"github.com/weft-rdma/weft/rds/internal/rdma"
 )
 
 // Overshoot is how far past its limit the queue takes datagrams that were
@@ -26,6 +27,7 @@ const headerLen = wire.FrameLen
 // A source is where so many consecutive records came from.
 type source struct {
 	addr    netip.AddrPort
+	cookie  wire.Cookie
 	records int
 }
 
@@ -37,9 +39,10 @@ var congestions = inspect.RDSCounters.New("recv_port_congested")
 // A Message is a datagram to write, or a reader's buffer and what arrived in it.
 // N is the datagram's whole length, even if Buf is shorter.
 type Message struct {
-	Buf  []byte
-	N    int
-	Addr netip.AddrPort
+	Buf    []byte
+	N      int
+	Addr   netip.AddrPort
+	Cookie wire.Cookie
 }
 
 // Truncated reports whether the datagram that was read did not fit.
@@ -50,6 +53,10 @@ func (m *Message) Truncated() bool { return m.N > len(m.Buf) }
 type Inbox struct {
 	Mu    spin.Mutex
 	Reads uint64 // datagrams that the socket's readers took, from here or not
+
+	// Both are set before the inbox is used, and need no lock.
+	Regions   *rdma.Table // the socket's
+	OnArrival func()      // if set, is called with Mu held
 
 	queue   records.Queue
 	sources fifo.Queue[source]
@@ -95,17 +102,17 @@ func putHeader(record []byte) {
 }
 
 // Place queues a copy of one datagram.
-func (in *Inbox) Place(from netip.AddrPort, payload []byte) {
+func (in *Inbox) Place(from netip.AddrPort, cookie wire.Cookie, payload []byte) {
 	record := in.queue.Append(Cost(len(payload)))
 	putHeader(record)
 	copy(record[headerLen:], payload)
-	in.grew(from, 1)
+	in.grew(from, cookie, 1)
 }
 
 // PlaceFrames queues a copy of count whole Data frames, of at most [records.MaxSize] bytes in all.
 func (in *Inbox) PlaceFrames(from netip.AddrPort, frames []byte, count int) {
 	copy(in.queue.AppendRun(records.Span{Records: count, Bytes: len(frames)}), frames)
-	in.grew(from, count)
+	in.grew(from, 0, count)
 }
 
 // An Assembly is memory for a datagram that arrives in parts. The zero value has none.
@@ -129,27 +136,30 @@ func (a *Assembly) Discard() {
 }
 
 // Adopt places a finished assembly, and leaves a without memory.
-func (in *Inbox) Adopt(from netip.AddrPort, a *Assembly) {
+func (in *Inbox) Adopt(from netip.AddrPort, cookie wire.Cookie, a *Assembly) {
 	if payload := a.Payload(); len(payload) < adoptFrom {
-		in.Place(from, payload)
+		in.Place(from, cookie, payload)
 		a.Discard()
 		return
 	}
 	putHeader(a.chunk.Bytes())
 	in.queue.Adopt(a.chunk)
 	a.chunk = nil
-	in.grew(from, 1)
+	in.grew(from, cookie, 1)
 }
 
-func (in *Inbox) grew(from netip.AddrPort, count int) {
-	if all := in.sources.All(); len(all) > 0 && all[len(all)-1].addr == from {
+func (in *Inbox) grew(from netip.AddrPort, cookie wire.Cookie, count int) {
+	if all := in.sources.All(); len(all) > 0 && all[len(all)-1].addr == from && all[len(all)-1].cookie == cookie {
 		all[len(all)-1].records += count
 	} else {
-		in.sources.Push(source{from, count})
+		in.sources.Push(source{from, cookie, count})
 	}
 	if in.Excess() > 0 && !in.Congested() {
 		congestions.Add(1)
 		in.setCongested(true)
+	}
+	if in.OnArrival != nil {
+		in.OnArrival()
 	}
 	in.WakeReader()
 }
@@ -167,7 +177,7 @@ func (in *Inbox) Take(messages []Message) int {
 	data := run.Data()
 	for i := range min(len(messages), run.Span().Records, from.records) {
 		m, record := &messages[i], data[taken.Bytes:]
-		m.N, m.Addr = wire.PayloadLen(record), from.addr
+		m.N, m.Addr, m.Cookie = wire.PayloadLen(record), from.addr, from.cookie
 		copy(m.Buf, record[headerLen:Cost(m.N)])
 		if taken.Records, taken.Bytes = i+1, taken.Bytes+Cost(m.N); m.Truncated() {
 			break

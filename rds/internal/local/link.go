@@ -15,6 +15,7 @@ import (
 	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
+	"github.com/weft-rdma/weft/rds/internal/rdma"
 )
 
 const (
@@ -44,6 +45,10 @@ type link struct {
 	partial inbox.Assembly
 	filled  int
 
+	inStep    bool // its sender paused between two pieces
+	responder rdma.Responder
+	answers   answerWriter
+
 	waiter     spin.Waiter
 	readsAtAsk uint64
 	grace      *time.Timer
@@ -68,11 +73,13 @@ func (l *link) connect(c *net.UnixConn) (err error) {
 func (l *link) offerRing(c *net.UnixConn) error {
 	r := l.receiver
 	size := min(max(1<<bits.Len(uint(r.inbox.Limit()-1)), ring.MinSize), ring.MaxSize)
-	segment, err := shm.NewSegment(ring.ControlSize + size)
+	segment, err := shm.NewSegment(ring.ControlSize + size + answerRingBytes)
 	if err != nil {
 		return err
 	}
-	l.ring, _ = ring.NewReader(segment.Mem) // the size is valid
+	records, answers := splitRings(segment.Mem)
+	l.ring, _ = ring.NewReader(records) // the sizes are valid
+	l.answers.ring, _ = ring.NewWriter(answers)
 	l.ring.SetFlags(r.flags())
 	l.ring.Sleep()
 	if err := segment.Offer(c); err != nil {
@@ -171,6 +178,10 @@ func (l *link) assemble(remaining int) {
 		l.take(nil, remaining)
 		return
 	}
+	if l.inStep || remaining&ring.Marked != 0 {
+		l.step(remaining)
+		return
+	}
 	if !l.partial.Exists() && remaining <= wire.MaxPayload {
 		l.partial, l.filled = inbox.NewAssembly(remaining), 0
 	}
@@ -179,10 +190,19 @@ func (l *link) assemble(remaining int) {
 		return
 	}
 	n := l.take(l.partial.Payload()[l.filled:], remaining)
-	if l.filled += n; n == remaining {
-		l.receiver.inbox.Adopt(l.from, &l.partial)
+	if l.filled += n; n < remaining {
+		return
 	}
+	if cookie, drop := l.responder.Next(); drop {
+		l.partial.Discard()
+	} else {
+		l.receiver.inbox.Adopt(l.from, cookie, &l.partial)
+	}
+	l.responder.Passed()
 }
+
+// isPlain reports whether the next record starts a message, on which no step has a bearing.
+func (l *link) isPlain() bool { return !l.partial.Exists() && !l.inStep && !l.responder.Affects }
 
 func (l *link) take(dst []byte, remaining int) int {
 	n, wake := l.ring.Take(dst, remaining)
@@ -193,9 +213,12 @@ func (l *link) take(dst []byte, remaining int) int {
 }
 
 func (l *link) corrupt(remaining int) {
+	l.drop(fmt.Errorf("%w: a record claims %d bytes", ring.ErrCorrupt, remaining))
+}
+
+func (l *link) drop(cause error) {
 	corruptRings.Add(1)
-	l.receiver.log.Warn("dropping a local sender", "from", l.from,
-		"cause", fmt.Errorf("%w: a record claims %d bytes", ring.ErrCorrupt, remaining))
+	l.receiver.log.Warn("dropping a local sender", "from", l.from, "cause", cause)
 	l.receiver.remove(l)
 }
 
@@ -210,8 +233,17 @@ func (l *link) delivered(count, bytes int) {
 // datagram. It copies the pieces into m as the sender writes them. If the sender
 // pauses, or m is too short, the datagram is put together for the inbox instead.
 func (l *link) read(m *inbox.Message, size int) bool {
-	if l.partial.Exists() || size > min(len(m.Buf), wire.MaxPayload) {
-		l.receiver.burst += size
+	if size != ring.Skip && size&ring.Marked != 0 {
+		// The datagram that a step belongs to is most likely there too.
+		l.receiver.burst += size &^ ring.Marked
+		if l.step(size); l.mem == nil || !l.ready() {
+			return false
+		}
+		size, _ = l.ring.Peek()
+	}
+	cookie, drop := l.responder.Next()
+	if l.partial.Exists() || l.inStep || drop || size > min(len(m.Buf), wire.MaxPayload) {
+		l.receiver.burst += size &^ ring.Marked
 		l.assemble(size)
 		return false
 	}
@@ -235,7 +267,8 @@ func (l *link) read(m *inbox.Message, size int) bool {
 			return false
 		}
 	}
-	m.N, m.Addr = size, l.from
+	m.N, m.Addr, m.Cookie = size, l.from, cookie
+	l.responder.Passed()
 	l.delivered(1, size)
 	return true
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
+	"github.com/weft-rdma/weft/rds/internal/rdma"
 )
 
 // MaxSenders bounds the local sockets that send to one port at once.
@@ -30,10 +31,11 @@ type Receiver struct {
 	listener  *net.UnixListener
 	inbox     *inbox.Inbox
 	doorbells *poller.Poller
+	allows    func(netip.Addr) bool
 	log       *slog.Logger
 	running   sync.WaitGroup
 
-	conns map[*net.UnixConn]struct{} // of senders that have no ring yet
+	conns map[*net.UnixConn]struct{} // of senders that have no ring yet, or that copy directly
 	links map[netip.AddrPort]*link
 
 	// Readers poll only the active links, and the others ring when they have data.
@@ -54,8 +56,8 @@ func Bind(addr netip.AddrPort) (*Receiver, error) {
 }
 
 // Start lets senders in. It needs no lock.
-func (r *Receiver) Start(in *inbox.Inbox, doorbells *poller.Poller, log *slog.Logger) {
-	r.inbox, r.doorbells, r.log = in, doorbells, log
+func (r *Receiver) Start(in *inbox.Inbox, doorbells *poller.Poller, allows func(netip.Addr) bool, log *slog.Logger) {
+	r.inbox, r.doorbells, r.allows, r.log = in, doorbells, allows, log
 	r.running.Go(func() { sock.Serve(r.listener.AcceptUnix, r.accepted) })
 }
 
@@ -82,7 +84,7 @@ func (r *Receiver) Close() {
 func (r *Receiver) accepted(c *net.UnixConn) {
 	r.inbox.Mu.Lock()
 	defer r.inbox.Mu.Unlock()
-	if r.conns == nil || len(r.conns) >= MaxSenders {
+	if r.conns == nil || len(r.conns) >= 2*MaxSenders {
 		c.Close()
 		return
 	}
@@ -103,11 +105,17 @@ func (r *Receiver) greet(c *net.UnixConn) {
 	if err != nil {
 		return // a process that only wanted to know who holds the port
 	}
-	from, err := parseHello(hello[:n])
+	from, direct, err := parseHello(hello[:n])
 	if err == nil {
 		err = authenticate(c, from)
 	}
-	if err == nil {
+	switch {
+	case err != nil:
+	case !r.allows(from.Addr()):
+		err = fmt.Errorf("the receiving socket does not allow peers at %v", from.Addr())
+	case direct:
+		err = r.invite(c, from)
+	default:
 		err = r.admit(c, from)
 	}
 	if err != nil {
@@ -125,10 +133,7 @@ func authenticate(c *net.UnixConn, from netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
-	if owner, err := shm.Holder(name(from)); err != nil || owner.Uid != caller.Uid || owner.Pid != caller.Pid {
-		return cmp.Or(err, fmt.Errorf("the sender does not hold %v", from))
-	}
-	return nil
+	return CheckHolder(caller, from)
 }
 
 func (r *Receiver) admit(c *net.UnixConn, from netip.AddrPort) error {
@@ -142,7 +147,7 @@ func (r *Receiver) admit(c *net.UnixConn, from netip.AddrPort) error {
 	case earlier == nil && len(r.links) >= MaxSenders:
 		return errTooManySenders
 	}
-	l := &link{receiver: r, from: from}
+	l := &link{receiver: r, from: from, responder: rdma.Responder{Table: r.inbox.Regions, Peer: from}}
 	if err := l.connect(c); err != nil {
 		return err
 	}

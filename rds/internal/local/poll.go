@@ -42,9 +42,9 @@ func (r *Receiver) Read(m *inbox.Message) bool {
 			r.missed(l)
 			continue
 		}
-		if !l.partial.Exists() {
+		if l.isPlain() {
 			if size, ok := l.ring.TakeSmall(m.Buf); ok {
-				m.N, m.Addr = size, l.from
+				m.N, m.Addr, m.Cookie = size, l.from, 0
 				l.delivered(1, 0)
 				return true
 			}
@@ -67,7 +67,7 @@ func (r *Receiver) ReadRun(messages []inbox.Message) (count int) {
 		if !ok {
 			break
 		}
-		m.N, m.Addr = size, l.from
+		m.N, m.Addr, m.Cookie = size, l.from, 0
 	}
 	l.delivered(count, 0)
 	return count

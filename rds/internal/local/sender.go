@@ -19,7 +19,7 @@ import (
 )
 
 // What does not fit into the ring waits in the flow's queue, the backlog, as a
-// length and the payload. The header counts against the send buffer.
+// length, which is marked for a step, and the payload. The header counts against the send buffer.
 const backlogHeader = 16
 
 const (
@@ -32,31 +32,36 @@ const (
 // A sender is a flow to a socket of this host. mu guards all of it.
 type sender struct {
 	flow.Flow
-	mu     spin.Mutex
-	cancel context.CancelFunc // ends its goroutine
-	bell   *shm.Doorbell      // of the latest attempt to connect
+	mu      spin.Mutex
+	ctx     context.Context // of its goroutines
+	cancel  context.CancelFunc
+	running *sync.WaitGroup
+	bell    *shm.Doorbell // of the latest attempt to connect
 
 	// Valid while the flow is Reachable.
-	mem    []byte
-	ring   ring.Writer
-	waiter spin.Waiter
+	mem     []byte
+	ring    ring.Writer
+	answers ring.Reader
+	waiter  spin.Waiter
 
-	begun int // bytes of the backlog's first datagram that are in the ring already
+	begun int // bytes of the backlog's first record that are in the ring already
 
-	tidy               *time.Timer
-	tidying            bool
-	tidyAt, releasedAt uint64 // ring positions
+	direct directRoute
+
+	tidy                                  *time.Timer
+	tidying                               bool
+	tidyAt, releasedAt, answersReleasedAt uint64 // ring positions
 }
 
 // Open starts a flow to a socket of this host, which need not exist yet. Its
-// goroutine counts in running.
-func Open(params flow.Params, running *sync.WaitGroup) *flow.Flow {
-	s := &sender{}
+// goroutines count in running. With direct, it tries to make transfers by itself.
+func Open(params flow.Params, direct bool, running *sync.WaitGroup) *flow.Flow {
+	s := &sender{running: running}
 	s.Init(params, &s.mu, s)
+	s.IsLocal, s.Pace, s.direct.sought = true, pace, !direct
 	s.tidy = clock.StoppedTimer(s.tidyUp)
-	var ctx context.Context
-	ctx, s.cancel = context.WithCancel(context.Background())
-	running.Go(func() { s.run(ctx) })
+	s.ctx, s.cancel = context.WithCancel(context.Background())
+	running.Go(func() { s.run(s.ctx) })
 	return &s.Flow
 }
 
@@ -117,16 +122,18 @@ func (s *sender) handshake(c *net.UnixConn) error {
 	if _, err := c.Write([]byte(helloPrefix + s.Src.String())); err != nil {
 		return flow.ErrUnbound
 	}
-	mem, err := shm.Receive(c, ring.ControlSize+ring.MaxSize)
+	mem, err := shm.Receive(c, ring.ControlSize+ring.MaxSize+answerRingBytes)
 	if err != nil {
 		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.ring, err = ring.NewWriter(mem); err != nil || s.HasEnded() {
+	records, answers := splitRings(mem)
+	if s.ring, err = ring.NewWriter(records); err != nil || s.HasEnded() {
 		shm.Unmap(mem)
 		return err
 	}
+	s.answers, _ = ring.NewReader(answers) // the size is valid, since the first one was
 	s.mem, s.Reachable = mem, true
 	s.update()
 	return nil
@@ -134,7 +141,7 @@ func (s *sender) handshake(c *net.UnixConn) error {
 
 // isClear reports whether a datagram may go straight into the ring.
 func (s *sender) isClear() bool {
-	return s.Reachable && s.ring.Flags() == 0 && !s.Congested && s.Queue.Len().Records == 0
+	return s.Reachable && s.ring.Flags() == 0 && !s.Congested && s.Queue.Len().Records == 0 && s.Accepted < s.Limit
 }
 
 func (s *sender) Put(p []byte) flow.Verdict {
@@ -215,7 +222,10 @@ func (s *sender) keep(p []byte, written int) {
 // catchUp is the slow start of Put. It empties the backlog if the reader keeps
 // up, so that a backlog does not put an extra copy on a fast stream for good.
 func (s *sender) catchUp() flow.Verdict {
-	if s.readFlags(); s.Reachable && !s.Congested {
+	if s.readFlags(); s.Reachable && s.Limit != flow.NoLimit {
+		s.readAcks()
+	}
+	if s.Reachable && !s.Congested {
 		s.pump(true)
 	}
 	verdict := s.Admit()
@@ -243,11 +253,18 @@ func (s *sender) write(p []byte, written int, patient bool) (int, bool) {
 // pump moves the backlog into the ring, as far as that goes.
 func (s *sender) pump(patient bool) {
 	before := s.Sent
-	for s.Queue.Len().Records > 0 {
+	for s.Queue.Len().Records > 0 && s.Sent < s.Limit {
 		record := s.Queue.Front().Data()
-		size := backlogHeader + int(binary.LittleEndian.Uint32(record))
+		length := int(binary.LittleEndian.Uint32(record))
+		size := backlogHeader + length&^ring.Marked
 		var done bool
-		if s.begun, done = s.write(record[backlogHeader:size], s.begun, patient); !done {
+		if length&ring.Marked != 0 && s.begun == 0 {
+			s.begun, done = s.beginStep(record[backlogHeader:size], nil, patient)
+		}
+		if !done && (s.begun > 0 || length&ring.Marked == 0) {
+			s.begun, done = s.write(record[backlogHeader:size], s.begun, patient)
+		}
+		if !done {
 			s.ask(ring.WantSpace)
 			break
 		}
@@ -257,6 +274,7 @@ func (s *sender) pump(patient bool) {
 	}
 	if s.Sent != before {
 		s.commit()
+		s.hasten()
 		s.Changed()
 	}
 }
@@ -290,11 +308,26 @@ func (s *sender) readFlags() {
 	}
 }
 
+// readAcks ends the flow if the receiver's answers make no sense.
 func (s *sender) readAcks() (news bool) {
+	if err := s.collectAcks(&news); err != nil {
+		s.Abandon(err)
+		return true
+	}
+	return news
+}
+
+func (s *sender) collectAcks(news *bool) error {
 	// A receiver that miscounts only misinforms us about its own datagrams.
 	consumed := min(max(s.ring.Consumed(), s.Acked), s.Sent)
-	news, s.Acked = consumed != s.Acked, consumed
-	return news
+	if s.Unsettled > 0 {
+		if err := s.readAnswers(); err != nil {
+			return err
+		}
+	}
+	*news, s.Acked = consumed != s.Acked, consumed
+	s.Settle()
+	return nil
 }
 
 // update takes in whatever the receiver has done.
@@ -302,9 +335,11 @@ func (s *sender) update() {
 	if s.readFlags(); !s.Reachable {
 		return
 	}
+	if s.readAcks(); !s.Reachable {
+		return
+	}
 	s.pump(false)
-	s.readAcks()
-	if s.Congested {
+	if s.hasten(); s.Congested {
 		s.ask(ring.WantSpace) // answered when the port clears
 	}
 	s.Changed()
@@ -315,7 +350,7 @@ func (s *sender) Solicit(all bool) bool {
 		return false // Put has polled and asked
 	}
 	if s.pump(true); s.readAcks() || !s.Congested && s.waiter.Wait(s.readAcks) {
-		s.Changed()
+		s.update()
 		return true
 	}
 	s.ask(ring.WantDrain)
@@ -328,7 +363,7 @@ func (s *sender) Abandon(cause error) {
 	}
 	if s.Reachable {
 		closed := s.ring.Flags()&flagClosed != 0
-		if s.readAcks(); closed {
+		if s.collectAcks(new(bool)) == nil && closed {
 			s.Sent, cause = s.Acked, flow.ErrPeerClosed
 		}
 		shm.Unmap(s.mem)
@@ -337,6 +372,7 @@ func (s *sender) Abandon(cause error) {
 		// Now, or a late hello could displace this flow's successor at the receiver.
 		s.bell.Close()
 	}
+	s.direct.close()
 	s.tidy.Stop()
 	s.cancel()
 	s.End(cause)
@@ -354,15 +390,21 @@ func (s *sender) tidyUp() {
 	recent := position - s.tidyAt
 	s.tidyAt = position
 	if s.readAcks() {
-		s.Changed()
+		s.update()
 	}
 	switch {
+	case !s.Reachable:
+		return
 	case s.Outstanding() && recent == 0:
 		s.ask(ring.WantDrain)
 	case !s.Outstanding() && recent < uint64(len(s.ring.Data())):
 		if position-s.releasedAt > keptBytes {
 			s.releasedAt = position
 			shm.Release(s.ring.Data())
+		}
+		if answered := s.answers.Position(); answered-s.answersReleasedAt > keptBytes {
+			s.answersReleasedAt = answered
+			shm.Release(s.answers.Data())
 		}
 		s.tidying = false
 		return

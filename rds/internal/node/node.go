@@ -1,14 +1,17 @@
-// Package node carries the RDS traffic between one local address and other
-// hosts: it owns the address's TCP port, and keeps one connection per peer
-// address for all of this process's sockets. The protocol is package session's;
-// this package adds sockets, goroutines and time.
+// Package node carries the RDS traffic between one local address and other hosts.
+// The protocol is package session's; this package adds sockets, goroutines and time.
 //
-// Locks are taken in this order: conn.readMu, peer.mu, Inbox.Mu, Node.mu.
+// Of the processes that use an address, one is its host (election.go). That one owns
+// the TCP port and keeps a connection per peer address (host.go, search.go), which
+// the others, its guests, share through a pipe each (guest.go, uplink.go). Every
+// process has a session of its own for each peer, so any can become the host.
+//
+// Locks are taken in this order: source.readMu, peer.mu, Inbox.Mu, Node.mu.
 package node
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -17,33 +20,21 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
-	"time"
 
-	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/poller"
-	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
 	"github.com/weft-rdma/weft/rds/internal/local"
+	"github.com/weft-rdma/weft/rds/internal/relay"
+	"github.com/weft-rdma/weft/rds/internal/secure"
 )
 
 // MaxPeers bounds the addresses that a node is in touch with at once.
 const MaxPeers = 1 << 14
 
-// A process that finds the TCP port taken tries again this often.
-const hostRetry = time.Second
-
-// ErrTaken means that this process cannot reach other hosts from an address.
-var ErrTaken = errors.New("another process hosts this address's node")
-
 var errTooManyPeers = fmt.Errorf("this address is already in touch with %d others: %w", MaxPeers, syscall.ENOSPC)
-
-var registry struct {
-	sync.Mutex
-	nodes map[netip.Addr]*Node
-}
 
 // A Node is this process's share of one address.
 type Node struct {
@@ -55,73 +46,25 @@ type Node struct {
 	stop       context.CancelFunc
 	goroutines sync.WaitGroup
 
-	hostMu   sync.Mutex
-	stopHost func() // nil until this process owns the TCP port
 	readable *poller.Poller
-	writable *poller.Poller
 	polling  polling
 	deferred atomic.Pointer[peer] // see PushDeferred
 
+	terms    atomic.Pointer[relay.Terms]
+	identity atomic.Pointer[secure.Identity]
+
+	// At most one of the two is set. They change under mu.
+	host   atomic.Pointer[host]
+	uplink atomic.Pointer[uplink]
+
 	mu           sync.Mutex
-	inboxes      map[uint16]*inbox.Inbox
+	ports        map[uint16]*inbox.Inbox // nil for a socket that is closing, and still sends
 	peers        map[netip.Addr]*peer
 	changedPorts map[uint16]struct{}
 	portChanges  chan struct{}
-}
-
-// Acquire returns the node of a local address, which lives until the matching
-// Release. It hosts the address at once if no other process does, or else as
-// soon as that one has gone.
-func Acquire(addr netip.Addr, log *slog.Logger) (*Node, error) {
-	registry.Lock()
-	defer registry.Unlock()
-	n := registry.nodes[addr]
-	if n == nil {
-		readable, err := poller.New(poller.Readable)
-		if err != nil {
-			return nil, err
-		}
-		n = &Node{
-			readable: readable, addr: addr, log: log.With("node", addr),
-			inboxes: map[uint16]*inbox.Inbox{}, peers: map[netip.Addr]*peer{},
-			changedPorts: map[uint16]struct{}{}, portChanges: make(chan struct{}, 1),
-		}
-		n.polling.review = clock.StoppedTimer(n.polling.reviewClaims)
-		n.closing, n.stop = context.WithCancel(context.Background())
-		if registry.nodes == nil {
-			registry.nodes = map[netip.Addr]*Node{}
-		}
-		registry.nodes[addr] = n
-		n.goroutines.Go(n.run)
-	}
-	n.users++
-	_ = n.Host() // sockets work on this host without it, and are told when they need more
-	return n, nil
-}
-
-// Release undoes Acquire. The last one closes the connections in good order.
-func (n *Node) Release() {
-	registry.Lock()
-	n.users--
-	last := n.users == 0
-	if last {
-		delete(registry.nodes, n.addr)
-		n.hostMu.Lock()
-		n.stop()
-		if n.stopHost != nil {
-			n.stopHost()
-		}
-		n.hostMu.Unlock()
-	}
-	registry.Unlock()
-	if !last {
-		return
-	}
-	n.goroutines.Wait()
-	n.readable.Close()
-	if n.stopHost != nil {
-		n.writable.Close()
-	}
+	watchers     map[*watcher]struct{}
+	knownPaths
+	candidacy
 }
 
 // Addr returns the node's address.
@@ -131,43 +74,11 @@ func (n *Node) Addr() netip.Addr { return n.addr }
 // doorbells too, so that a reader can wait for both at once.
 func (n *Node) Poller() *poller.Poller { return n.readable }
 
-// Host makes sure that this process owns the address's TCP port.
-func (n *Node) Host() error {
-	n.hostMu.Lock()
-	defer n.hostMu.Unlock()
-	if n.stopHost != nil || n.closing.Err() != nil {
-		return nil
-	}
-	endpoint := netip.AddrPortFrom(n.addr, wire.Port)
-	listener, err := sock.Listen(endpoint)
-	if errors.Is(err, syscall.EADDRINUSE) {
-		return fmt.Errorf("%w (TCP %v is in use, by Weft or the kernel's rds_tcp); "+
-			"bind to another address, or send from that process", ErrTaken, endpoint)
-	} else if err != nil {
-		return err
-	}
-	if n.writable, err = poller.New(poller.Writable); err != nil {
-		listener.Close()
-		return err
-	}
-	stopPings := local.AnswerPings(n.addr)
-	n.stopHost = func() {
-		stopPings()
-		listener.Close()
-	}
-	n.goroutines.Go(func() { sock.Serve(listener.Accept, n.accepted) })
-	n.log.Debug("hosting the address")
-	return nil
-}
+// Allows reports whether the address's sockets may talk to those of another.
+func (n *Node) Allows(peer netip.Addr) bool { return peer == n.addr || n.terms.Load().Allows(peer) }
 
-// run waits for the TCP port, and then tells the peers about congestion.
-func (n *Node) run() {
-	for n.Host() != nil {
-		select {
-		case <-time.After(hostRetry):
-		case <-n.closing.Done():
-		}
-	}
+// announceCongestion tells the peers and the host, for as long as the node lives.
+func (n *Node) announceCongestion() {
 	for {
 		select {
 		case <-n.closing.Done():
@@ -177,6 +88,11 @@ func (n *Node) run() {
 		n.mu.Lock()
 		ports := slices.Collect(maps.Keys(n.changedPorts))
 		clear(n.changedPorts)
+		if u := n.uplink.Load(); u != nil {
+			for _, port := range ports {
+				u.tellCongestion(port, n.ports[port])
+			}
+		}
 		n.mu.Unlock()
 		n.eachPeer(func(p *peer) {
 			for _, port := range ports {
@@ -199,50 +115,73 @@ func (n *Node) eachPeer(f func(*peer)) {
 	}
 }
 
-// Bind lets other hosts reach in. The caller owns the port.
+// Bind lets other hosts reach in. The caller owns the port, until after Forget.
 func (n *Node) Bind(port uint16, in *inbox.Inbox) {
+	if h := n.host.Load(); h != nil {
+		h.revoke(port, nil) // its last owner may not have been heard to go yet
+	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.inboxes[port] = in
+	n.ports[port] = in
+	if u := n.uplink.Load(); u != nil {
+		u.pipe.Send(relay.Bind, uint32(port))
+	}
 }
 
-// Unbind undoes Bind for an inbox that has been closed, and tells its senders.
+// Unbind stops receiving into an inbox that has been closed, and tells its senders.
 func (n *Node) Unbind(port uint16) {
 	n.mu.Lock()
-	delete(n.inboxes, port)
+	n.ports[port] = nil
 	n.mu.Unlock()
 	n.eachPeer(func(p *peer) { p.session.PortClosed(port) })
+}
+
+// Forget follows Unbind, once the port's flows have ended.
+func (n *Node) Forget(port uint16) {
+	if n.uplink.Load() != nil {
+		n.awaitOutput() // the host takes nothing more from the port afterwards
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	delete(n.ports, port)
+	if u := n.uplink.Load(); u != nil {
+		u.pipe.Send(relay.Unbind, uint32(port))
+	}
 }
 
 // PortChanged says that port became congested or cleared. Any lock but the node's may be held.
 func (n *Node) PortChanged(port uint16) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if len(n.peers) > 0 {
+	if len(n.peers) > 0 || n.uplink.Load() != nil {
 		n.changedPorts[port] = struct{}{}
 		spin.Signal(n.portChanges)
 	}
 }
 
-// Inbox implements [session.Host].
-func (n *Node) Inbox(port uint16) *inbox.Inbox {
+func (n *Node) inbox(port uint16) *inbox.Inbox {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return n.inboxes[port]
+	return n.ports[port]
 }
 
-// BoundElsewhere implements [session.Host].
-func (n *Node) BoundElsewhere(port uint16) bool {
+func (n *Node) boundElsewhere(port uint16) bool {
 	return local.BoundElsewhere(netip.AddrPortFrom(n.addr, port))
 }
 
-// MarkCongested implements [session.Host].
-func (n *Node) MarkCongested(m *wire.CongestionMap) {
+func (n *Node) markCongested(m *wire.CongestionMap) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for port, in := range n.inboxes {
-		if in.Congested() {
+	for port, in := range n.ports {
+		if in != nil && in.Congested() {
 			m.Set(port)
+		}
+	}
+	if h := n.host.Load(); h != nil {
+		for port, p := range h.ports {
+			if p.proxy.Congested() {
+				m.Set(port)
+			}
 		}
 	}
 }
@@ -270,11 +209,19 @@ func (n *Node) lockPeer(addr netip.Addr) (*peer, error) {
 	}
 }
 
+// lockPeerToSend is lockPeer for a caller that is about to send.
+func (n *Node) lockPeerToSend(addr netip.Addr) (*peer, error) {
+	if err := n.taken(); err != nil {
+		return nil, err
+	}
+	return n.lockPeer(addr)
+}
+
 // evictIdlePeers forgets the peers that have no connection and want none. They
 // are otherwise kept for good, since each may come back and resume its flows.
 func (n *Node) evictIdlePeers() (evicted bool) {
 	n.eachPeer(func(p *peer) {
-		if !p.running && !p.evicted && !p.session.WantsConnection() {
+		if !p.running && !p.seeking && !p.evicted && !p.session.WantsConnection() {
 			p.evicted, evicted = true, true
 			n.mu.Lock()
 			delete(n.peers, p.addr)
@@ -284,15 +231,31 @@ func (n *Node) evictIdlePeers() (evicted bool) {
 	return evicted
 }
 
-// Connections describes the peers of all of this process's nodes.
-func Connections() []inspect.Connection {
+// Describe tells of all of this process's nodes, and their peers.
+func Describe() (described []inspect.Node, connections []inspect.Connection) {
 	registry.Lock()
 	nodes := slices.Collect(maps.Values(registry.nodes))
 	registry.Unlock()
-	var all []inspect.Connection
 	for _, n := range nodes {
-		n.eachPeer(func(p *peer) { all = append(all, p.describe()) })
+		described = append(described, n.describe())
+		n.eachPeer(func(p *peer) { connections = append(connections, p.describe()) })
 	}
-	slices.SortFunc(all, func(a, b inspect.Connection) int { return a.Remote.Compare(b.Remote) })
-	return all
+	slices.SortFunc(described, func(a, b inspect.Node) int { return a.Addr.Compare(b.Addr) })
+	slices.SortFunc(connections, func(a, b inspect.Connection) int {
+		return cmp.Or(a.Peer.Compare(b.Peer), a.Local.Compare(b.Local))
+	})
+	return described, connections
+}
+
+func (n *Node) describe() inspect.Node {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	terms := n.terms.Load()
+	d := inspect.Node{Addr: n.addr, Role: "waiting", Paths: terms.Paths, Allow: terms.Allow, TLS: terms.HasTLS()}
+	if h := n.host.Load(); h != nil {
+		d.Role, d.Guests = "host", len(h.guests)
+	} else if n.uplink.Load() != nil {
+		d.Role = "attached"
+	}
+	return d
 }

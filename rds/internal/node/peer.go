@@ -10,20 +10,13 @@ import (
 
 	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/inspect"
-	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/internal/spin"
+	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/flow"
+	"github.com/weft-rdma/weft/rds/internal/inbox"
+	"github.com/weft-rdma/weft/rds/internal/relay"
 	"github.com/weft-rdma/weft/rds/internal/session"
 )
-
-const (
-	// TCP's own retries back off to minutes, so a connection that has been
-	// silent this long is replaced: a fresh one notices a healed path at once.
-	maxSilence  = 5 * time.Second
-	healthEvery = 250 * time.Millisecond
-)
-
-var errLongSilence = fmt.Errorf("the peer's host was silent for %v", maxSilence)
 
 // A peer is a session together with its connection. mu guards all that follows it.
 type peer struct {
@@ -36,12 +29,13 @@ type peer struct {
 	conn    *conn
 	evicted bool
 
-	running     bool        // its goroutine is
-	incoming    []*sock.TCP // accepted, and waiting for conn to be read to its end
-	knocked     bool        // and we have not dialled since
-	redialUntil time.Duration
-	brokeAt     time.Duration
-	connects    uint64
+	running  bool    // its goroutine is
+	incoming []*link // waiting for conn to be read to its end
+	connects uint64
+	seeker
+
+	channels map[*guest]*channel // on conn
+	wishing  map[*guest]struct{} // for one
 
 	timer   *time.Timer
 	timerAt time.Duration
@@ -52,13 +46,27 @@ type peer struct {
 }
 
 func newPeer(n *Node, addr netip.Addr) *peer {
-	p := &peer{
-		node: n, addr: addr, wake: make(chan struct{}, 1),
-		session: session.New(n, addr, rand.Uint32()), timerAt: session.Never, checkAt: session.Never,
-	}
+	p := &peer{node: n, addr: addr, wake: make(chan struct{}, 1), timerAt: session.Never, checkAt: session.Never}
+	p.rethink = make(chan struct{}, 1)
+	p.session = session.New(p, addr, rand.Uint32())
 	p.timer = clock.StoppedTimer(p.tick)
 	return p
 }
+
+// Inbox implements [session.Host].
+func (p *peer) Inbox(port uint16) *inbox.Inbox {
+	in := p.node.inbox(port)
+	if c := p.conn; in == nil && c != nil && c.host != nil && c.Linux {
+		return c.host.proxyFor(port)
+	}
+	return in
+}
+
+// BoundElsewhere implements [session.Host].
+func (p *peer) BoundElsewhere(port uint16) bool { return p.node.boundElsewhere(port) }
+
+// MarkCongested implements [session.Host].
+func (p *peer) MarkCongested(m *wire.CongestionMap) { p.node.markCongested(m) }
 
 // settle does what the session needs after any call. It may release mu for a while.
 func (p *peer) settle() {
@@ -83,33 +91,15 @@ func (p *peer) tick() {
 		return
 	}
 	now := clock.Now()
+	p.checkAt = session.Never
 	if p.conn != nil {
 		p.collectTCPAcks()
 		p.checkHealth(now)
-	} else {
-		p.checkAt = session.Never
 	}
 	if err := p.session.Tick(now, p.contact); err != nil {
 		p.conn.cut(err)
 	}
 	p.settle()
-}
-
-// checkHealth goes by the peer's kernel, which answers for a busy or stopped
-// process too. It runs on every tick, and keeps ticks coming while an answer is owed.
-func (p *peer) checkHealth(now time.Duration) {
-	silence, owed := p.conn.tcp.Silence()
-	if !owed {
-		p.contact, p.checkAt, p.conn.owedSince = now, session.Never, 0
-		return
-	}
-	if p.conn.owedSince == 0 {
-		p.conn.owedSince = now // before that, it had no reason to speak
-	}
-	p.contact, p.checkAt = max(p.contact, now-silence), now+healthEvery
-	if now-max(p.contact, p.conn.owedSince) >= maxSilence {
-		p.conn.cut(errLongSilence)
-	}
 }
 
 // collectTCPAcks reports whether TCP has acknowledged more datagrams for Linux.
@@ -122,43 +112,97 @@ func (p *peer) collectTCPAcks() bool {
 	return err == nil && p.session.Acknowledged(unacknowledged)
 }
 
+// rouse makes sure that the peer's goroutine runs, and looks at its connections.
+func (p *peer) rouse() {
+	if p.running {
+		spin.Signal(p.wake)
+		return
+	}
+	p.running = true
+	p.node.goroutines.Go(p.run)
+}
+
+// run serves one connection after another, doing the writing that callers leave to it.
+func (p *peer) run() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for p.conn != nil || len(p.incoming) > 0 {
+		switch c := p.conn; {
+		case c != nil && c.finished:
+			p.disconnect(c)
+		case c != nil:
+			p.scheduled = false
+			p.write()
+			p.schedule()
+			p.mu.Unlock()
+			<-p.wake
+			p.mu.Lock()
+		case p.session.Barred():
+			p.mu.Unlock()
+			select {
+			case <-p.wake:
+			case <-time.After(flow.MaxRetryDelay):
+			}
+			p.mu.Lock()
+		default:
+			p.connectNext()
+		}
+	}
+	p.running = false
+}
+
+// setObstacle records why there is no connection, and tells the guests that wish for one.
+func (p *peer) setObstacle(err error) {
+	p.session.SetObstacle(err)
+	for g := range p.wishing {
+		g.pipe.SendValue(relay.Obstacle, 0, relay.Trouble{Peer: p.addr, Cause: brief(err)})
+	}
+	if clock.Now() >= p.wishedUntil {
+		clear(p.wishing)
+	}
+}
+
+// brief makes a cause fit a message.
+func brief(err error) string { return fmt.Sprintf("%.1000v", err) }
+
 func (p *peer) describe() inspect.Connection {
 	d := inspect.Connection{
-		Local: netip.AddrPortFrom(p.node.addr, 0), Remote: netip.AddrPortFrom(p.addr, 0), State: "down",
+		Peer: p.addr, Local: netip.AddrPortFrom(p.node.addr, 0), Remote: netip.AddrPortFrom(p.addr, 0), State: "down",
 		Dialect: string(p.session.Dialect()), Sent: p.session.Sent, Received: p.session.Received, Connects: p.connects,
+		Relayed: p.node.host.Load() == nil, TLS: p.node.terms.Load().HasTLS(),
 	}
 	switch {
-	case p.session.Up():
-		d.State, d.Local, d.Remote = "up", p.conn.tcp.Local, p.conn.tcp.Remote
-	case p.running:
+	case p.conn != nil:
+		d.State, d.Local, d.Remote = "up", p.conn.Local, p.conn.Remote
+	case p.seeking:
 		d.State = "connecting"
 	}
-	if !p.session.Up() || p.connects > 1 {
+	if p.conn == nil || p.connects > 1 {
 		d.LastError = p.session.Obstacle().Error()
 	}
 	return d
 }
 
-// Ping waits for an answer from the node of another host.
-func (n *Node) Ping(ctx context.Context, addr netip.Addr, timeout time.Duration) error {
-	p, err := n.hostedPeer(addr)
+// Ping waits for an answer from the node of another host. port is the asking socket's.
+func (n *Node) Ping(ctx context.Context, port uint16, addr netip.Addr, timeout time.Duration) error {
+	p, err := n.lockPeerToSend(addr)
 	if err != nil {
 		return err
 	}
 	defer p.mu.Unlock()
 	answered := make(chan struct{})
-	token, err := p.session.Ping(func() { close(answered) })
+	token, err := p.session.Ping(port, func() { close(answered) })
 	if err != nil {
 		return err
 	}
 	p.start()
-	p.checkAt = min(p.checkAt, clock.Now()+healthEvery)
+	p.checkAt = min(p.checkAt, clock.Now()+slowHealth)
 	p.settle()
 	p.mu.Unlock()
 
 	expired := time.NewTimer(timeout)
 	defer expired.Stop()
-	n.relyOnPoller(func() {
+	n.RelyOnPoller(func() {
 		select {
 		case <-answered:
 		case <-ctx.Done():
@@ -181,12 +225,4 @@ func (n *Node) Ping(ctx context.Context, addr netip.Addr, timeout time.Duration)
 		return fmt.Errorf("%w: %w", context.Cause(ctx), obstacle)
 	}
 	return flow.GaveUp(timeout, obstacle)
-}
-
-// hostedPeer is lockPeer for a caller that is about to send.
-func (n *Node) hostedPeer(addr netip.Addr) (*peer, error) {
-	if err := n.Host(); err != nil {
-		return nil, err
-	}
-	return n.lockPeer(addr)
 }

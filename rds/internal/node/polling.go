@@ -21,13 +21,67 @@ const (
 	reviewEvery = 2 * time.Millisecond
 )
 
+// A reader is what can be polled: a TCP connection, or a pipe. It is called with its source's readMu held.
+type reader interface {
+	// read takes what has arrived, and reports whether there was anything. ready says that epoll has called.
+	read(offer *session.Offer, ready bool) bool
+	// isWatchable reports whether epoll will call for whatever comes next, and sees to that if it can.
+	isWatchable() bool
+	// abandon ends it.
+	abandon(cause error)
+}
+
+// A source is a reader's place in polling. Whoever holds readMu does the reading:
+// a caller that waits on the node, or else the node's poller.
+type source struct {
+	node       *Node
+	fd         int
+	reader     reader
+	onReadable func()
+
+	readMu  sync.Mutex
+	hits    atomic.Int32 // reads by callers that found something, since polling last looked
+	claimed atomic.Bool
+
+	forgotten bool // guarded by polling.mu
+}
+
+func (c *source) init(n *Node, fd int, r reader) {
+	c.node, c.fd, c.reader, c.onReadable = n, fd, r, c.readable
+}
+
+// readable is the poller's handler.
+func (c *source) readable() {
+	c.readMu.Lock()
+	got := c.read(nil, true)
+	c.readMu.Unlock()
+	if got {
+		c.node.polling.noteActivity(c)
+	}
+}
+
+// A source is read so many times in a row before others get their turn.
+const maxRereads = 4
+
+func (c *source) read(offer *session.Offer, ready bool) bool {
+	got := c.reader.read(offer, ready)
+	for i := 0; (got || ready) && !c.claimed.Load() && !c.reader.isWatchable(); i++ {
+		if i == maxRereads {
+			go c.readable()
+			break
+		}
+		got = c.reader.read(offer, false) || got
+	}
+	return got
+}
+
 // polling decides who reads a node's connections. The poller watches them all,
 // except the few busy ones that waiting callers have claimed and read themselves,
 // with no wake-up or goroutine hand-off. So a poll costs the same with any
 // number of idle peers.
 type polling struct {
-	recent atomic.Pointer[conn] // where the poller last found something
-	claims [maxClaims]atomic.Pointer[conn]
+	recent atomic.Pointer[source] // where the poller last found something
+	claims [maxClaims]atomic.Pointer[source]
 	busy   atomic.Bool // there is a recent or a claimed connection
 
 	mu        sync.Mutex // taken last, and held to change any of the above
@@ -55,11 +109,11 @@ func (n *Node) Poll(offer *session.Offer) (got bool) {
 	return got
 }
 
-func (c *conn) poll(offer *session.Offer) bool {
+func (c *source) poll(offer *session.Offer) bool {
 	if !c.readMu.TryLock() {
 		return false
 	}
-	got := c.read(offer)
+	got := c.read(offer, false)
 	c.readMu.Unlock()
 	if got {
 		c.hits.Add(1)
@@ -74,8 +128,8 @@ func (n *Node) ParkReader(in *inbox.Inbox) {
 	n.polling.unpark()
 }
 
-// relyOnPoller calls wait, which parks until the network has brought something.
-func (n *Node) relyOnPoller(wait func()) {
+// RelyOnPoller calls wait, which parks until the network has brought something.
+func (n *Node) RelyOnPoller(wait func()) {
 	n.polling.park()
 	n.readable.Follow()
 	wait()
@@ -98,29 +152,33 @@ func (s *polling) park() {
 	}
 }
 
-func (s *polling) watch(c *conn) {
-	if c.peer.node.readable.Watch(c.tcp.FD(), c.onReadable) == nil {
+func (s *polling) watch(c *source) {
+	if c.node.readable.Watch(c.fd, c.onReadable) != nil {
+		// Out of kernel memory or epoll watches. Nobody would read it, so start over.
+		go func() {
+			c.readMu.Lock()
+			defer c.readMu.Unlock()
+			c.reader.abandon(errUnwatched)
+		}()
 		return
 	}
-	// Out of kernel memory or epoll watches. Nobody would read it, so start over.
-	go func() {
-		c.readMu.Lock()
-		defer c.readMu.Unlock()
-		c.peer.mu.Lock()
-		defer c.peer.mu.Unlock()
-		if !c.finished {
-			c.fail(errUnwatched, false)
-		}
-	}()
+	watchable := false
+	if c.readMu.TryLock() {
+		watchable = c.reader.isWatchable()
+		c.readMu.Unlock()
+	}
+	if !watchable {
+		go c.readable()
+	}
 }
 
-func (s *polling) noteActivity(c *conn) {
+func (s *polling) noteActivity(c *source) {
 	if s.recent.Load() == c {
 		return
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if c.claimed || c.forgotten {
+	if c.claimed.Load() || c.forgotten {
 		return
 	}
 	c.hits.Store(0)
@@ -132,7 +190,7 @@ func (s *polling) noteActivity(c *conn) {
 	}
 }
 
-func (s *polling) claim(c *conn) {
+func (s *polling) claim(c *source) {
 	if c.hits.Load() < claimAfter {
 		return
 	}
@@ -141,8 +199,8 @@ func (s *polling) claim(c *conn) {
 	for i := range s.claims {
 		if s.parked == 0 && s.recent.Load() == c && s.claims[i].CompareAndSwap(nil, c) {
 			s.recent.Store(nil)
-			c.claimed = true
-			c.peer.node.readable.Ignore(c.tcp.FD())
+			c.claimed.Store(true)
+			c.node.readable.Ignore(c.fd)
 		}
 	}
 }
@@ -150,7 +208,7 @@ func (s *polling) claim(c *conn) {
 func (s *polling) giveBack(slot int) {
 	if c := s.claims[slot].Load(); c != nil {
 		s.claims[slot].Store(nil)
-		c.claimed = false
+		c.claimed.Store(false)
 		s.watch(c)
 	}
 }
@@ -177,7 +235,7 @@ func (s *polling) reviewClaims() {
 }
 
 // forget lets go of a finished connection for good.
-func (s *polling) forget(c *conn) {
+func (s *polling) forget(c *source) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	c.forgotten = true
@@ -185,5 +243,5 @@ func (s *polling) forget(c *conn) {
 	for i := range s.claims {
 		s.claims[i].CompareAndSwap(c, nil)
 	}
-	c.peer.node.readable.Ignore(c.tcp.FD())
+	c.node.readable.Ignore(c.fd)
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/region"
 	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
@@ -38,7 +39,7 @@ type sender struct {
 
 // Open starts a flow to another host.
 func (n *Node) Open(params flow.Params) (*flow.Flow, error) {
-	p, err := n.hostedPeer(params.Dst.Addr())
+	p, err := n.lockPeerToSend(params.Dst.Addr())
 	if err != nil {
 		return nil, err
 	}
@@ -63,6 +64,20 @@ func (s *sender) Put(datagram []byte) flow.Verdict {
 	return verdict
 }
 
+func (s *sender) Admits() flow.Verdict { return s.Admit() }
+
+func (s *sender) CarriesRDMA() error { return s.peer.session.CarriesRDMA() }
+
+func (s *sender) Copy(*flow.Transfer) (uint64, bool) { return 0, false }
+
+func (s *sender) PutRecords(r *flow.Records) {
+	slot := s.peer.session.EnqueueRecords(&s.Sender, r)
+	s.peer.gathered += wire.FrameLen + wire.StepLen + len(r.Datagram)
+	if !s.fill(slot, r.Payload) && r.Ends() {
+		s.push()
+	}
+}
+
 func (s *sender) PutRun(messages []inbox.Message) (count int) {
 	written := true
 	for ; count < len(messages) && s.Suits(&messages[count]) && s.Admit() == flow.Accepted; count++ {
@@ -80,8 +95,12 @@ func (s *sender) PutRun(messages []inbox.Message) (count int) {
 
 // enqueue accepts a datagram, and reports whether it was time to write.
 func (s *sender) enqueue(datagram []byte) (written bool) {
+	return s.fill(s.peer.session.Enqueue(&s.Sender, len(datagram)), datagram)
+}
+
+// fill completes the record that has just been enqueued.
+func (s *sender) fill(slot, datagram []byte) (written bool) {
 	p := s.peer
-	slot := p.session.Enqueue(&s.Sender, len(datagram))
 	p.gathered += wire.FrameLen + len(datagram)
 	if len(datagram) >= writeThroughFrom {
 		p.writeThrough(slot, datagram)
@@ -140,7 +159,7 @@ func (s *sender) Solicit(bool) bool {
 	p := s.peer
 	acked := s.Acked
 	if s.Outstanding() {
-		p.session.Solicit()
+		p.session.Solicit(&s.Sender)
 	}
 	p.write()
 	p.schedule()
@@ -163,7 +182,7 @@ func (s *sender) Solicit(bool) bool {
 	return news
 }
 
-func (s *sender) Park() { s.peer.node.relyOnPoller(s.Wait) }
+func (s *sender) Park() { s.peer.node.RelyOnPoller(s.Wait) }
 
 func (s *sender) Abandon(cause error) {
 	if !s.HasEnded() {
@@ -172,14 +191,14 @@ func (s *sender) Abandon(cause error) {
 	}
 }
 
-func (p *peer) canWrite() bool { return p.conn != nil && !p.writing && !p.blocked }
+func (p *peer) canWrite() bool { return p.conn != nil && !p.writing && !p.blocked && !p.conn.finished }
 
 // write sends a batch of the session's output, if nobody else is sending, and
 // leaves the rest to the peer's goroutine. It releases mu meanwhile.
 func (p *peer) write() { p.writeThrough(nil, nil) }
 
 // writeThrough is write when slot, a payload just enqueued, has yet to be filled
-// from datagram. Being the newest, slot can only be the end of a segment.
+// from datagram.
 func (p *peer) writeThrough(slot, datagram []byte) {
 	if !p.canWrite() {
 		copy(slot, datagram)
@@ -190,9 +209,10 @@ func (p *peer) writeThrough(slot, datagram []byte) {
 	for _, segment := range p.session.Output() {
 		data := segment.Data
 		offered += len(data)
-		if slot != nil && &data[len(data)-1] == &slot[len(slot)-1] {
-			p.vector.Add(data[:len(data)-len(slot)])
-			data, slotPending = datagram, false
+		if at := region.Address(slot) - region.Address(data); slotPending && at < uintptr(len(data)) {
+			p.vector.Add(data[:at])
+			p.vector.Add(datagram)
+			data, slotPending = data[int(at)+len(slot):], false
 		}
 		p.vector.Add(data)
 	}
@@ -202,16 +222,21 @@ func (p *peer) writeThrough(slot, datagram []byte) {
 	}
 	p.gathered = 0
 	if offered > 0 {
+		credit := c.credit
 		p.writing = true
 		p.mu.Unlock()
-		n, err := c.tcp.Write(p.vector)
+		n, err := c.writeBytes(p.vector, credit)
 		copy(slot, datagram)
 		p.mu.Lock()
 		p.writing = false
 		p.burst.Wrote()
 		p.vector.Reset()
 		p.session.Wrote(n)
-		if n < offered {
+		p.watchAnswer(c)
+		if c.host == nil {
+			c.credit -= n
+			p.blocked = c.credit == 0
+		} else if n < offered || c.tls != nil && c.tls.Backlogged() {
 			p.block(err)
 		}
 	}
@@ -219,10 +244,20 @@ func (p *peer) writeThrough(slot, datagram []byte) {
 	case c.finished || more && !p.blocked && !p.scheduled:
 		p.scheduled = true
 		spin.Signal(p.wake)
-	case p.hangingUp && !more:
+	case p.hangingUp && !more && !p.blocked:
 		p.blocked = true
 		c.tcp.CloseWrite()
 	}
+}
+
+func (c *conn) writeBytes(v sock.Vector, credit int) (int, error) {
+	switch {
+	case c.tls != nil:
+		return c.tls.Write(v)
+	case c.host != nil:
+		return c.tcp.Write(v)
+	}
+	return c.writeToHost(v, credit), nil
 }
 
 // block stops writing until the socket has room, or for good after an error.
@@ -233,7 +268,7 @@ func (p *peer) block(err error) {
 		if c.onWritable == nil {
 			c.onWritable = c.writable
 		}
-		err = p.node.writable.Watch(c.tcp.FD(), c.onWritable)
+		err = c.host.writable.Watch(c.tcp.FD(), c.onWritable)
 	}
 	if err != nil {
 		c.cut(fmt.Errorf("the connection broke: %w", err))
@@ -245,10 +280,21 @@ func (c *conn) writable() {
 	p := c.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.conn == c {
-		p.node.writable.Ignore(c.tcp.FD())
-		p.blocked = false
-		p.write()
-		p.schedule()
+	if p.conn != c || !p.blocked {
+		return
 	}
+	var err error
+	if flushed := true; c.tls != nil {
+		if flushed, err = c.tls.Flush(); !flushed && err == nil {
+			return
+		}
+	}
+	c.host.writable.Ignore(c.tcp.FD())
+	if err != nil {
+		p.block(err)
+		return
+	}
+	p.blocked = false
+	p.write()
+	p.schedule()
 }

@@ -28,9 +28,11 @@ type input struct {
 	// While inBody, the header has been acted on and the payload is due.
 	inBody       bool
 	size, filled int
-	finish       func(*Session) // called when it is complete; nil if it is discarded
-	to           *inbox.Inbox   // nil unless it is a datagram
+	consume      func(*Session, []byte) error // if set, takes it piece by piece
+	finish       func(*Session) error         // called when it is complete; if neither is set, it is discarded
+	to           *inbox.Inbox                 // nil unless it is a datagram
 	from         netip.AddrPort
+	cookie       wire.Cookie
 
 	// It goes to one of these, chosen when its first byte is at hand.
 	offer    *Offer
@@ -45,14 +47,16 @@ func (in *input) reset() {
 }
 
 // expect announces a payload of size bytes. A nil finish discards it.
-func (in *input) expect(size int, finish func(*Session)) {
-	in.inBody, in.size, in.filled, in.finish, in.to = true, size, 0, finish, nil
+func (in *input) expect(size int, finish func(*Session) error) {
+	in.inBody, in.size, in.filled, in.consume, in.finish, in.to = true, size, 0, nil, finish, nil
 }
 
+func discard(*Session, []byte) error { return nil }
+
 // expectDatagram announces a payload that finish will pass to place.
-func (in *input) expectDatagram(size int, from netip.AddrPort, to *inbox.Inbox, finish func(*Session)) {
+func (in *input) expectDatagram(size int, from netip.AddrPort, to *inbox.Inbox, finish func(*Session) error) {
 	in.expect(size, finish)
-	in.from, in.to = from, to
+	in.from, in.to, in.cookie = from, to, 0
 }
 
 // Input consumes all of b. After any error but ErrFlood, drop the connection.
@@ -62,15 +66,25 @@ func (s *Session) Input(now time.Duration, b []byte, offer *Offer) error {
 	for len(b) > 0 {
 		var err error
 		if s.in.inBody {
-			n := min(len(b), s.Awaited())
-			copy(s.Body(offer), b)
-			s.advance(n)
-			b = b[n:]
-		} else if b, err = s.inputHeader(b, offer); err != nil {
+			b, err = s.inputBody(b, offer)
+		} else {
+			b, err = s.inputHeader(b, offer)
+		}
+		if err != nil {
 			return err
 		}
 	}
 	return s.afterInput()
+}
+
+func (s *Session) inputBody(b []byte, offer *Offer) (rest []byte, err error) {
+	n := min(len(b), s.Awaited())
+	if s.in.consume == nil {
+		copy(s.Body(offer), b)
+	} else if err := s.in.consume(s, b[:n]); err != nil {
+		return nil, err
+	}
+	return b[n:], s.advance(n)
 }
 
 func (s *Session) inputHeader(b []byte, offer *Offer) (rest []byte, err error) {
@@ -78,7 +92,7 @@ func (s *Session) inputHeader(b []byte, offer *Offer) (rest []byte, err error) {
 	if s.speaking == Weft {
 		need = wire.FrameLen
 		if s.in.headerLen == 0 {
-			if b = s.placeRun(b, offer); len(b) == 0 {
+			if b = s.passRun(s.placeRun(b, offer)); len(b) == 0 {
 				return nil, nil
 			}
 		}
@@ -93,18 +107,19 @@ func (s *Session) inputHeader(b []byte, offer *Offer) (rest []byte, err error) {
 	} else {
 		err = s.receiveHeader(s.in.header[:need])
 	}
-	if s.in.inBody {
-		s.advance(0) // the payload may be empty
+	if err == nil && s.in.inBody {
+		err = s.advance(0) // the payload may be empty
 	}
 	return b[n:], err
 }
 
 func (s *Session) afterInput() error {
+	s.tellGuests()
 	if s.in.midFrame() {
 		s.checkBy(s.now + time.Second)
 	}
 	switch {
-	case s.out.control.Len().Bytes+s.linux.notices.Len()*wire.HeaderLen > maxControl:
+	case s.out.control.Len().Bytes+s.out.queuedControl+s.linux.notices.Len()*wire.HeaderLen > maxControl:
 		return errNotReading
 	case s.in.flooded:
 		return ErrFlood
@@ -112,17 +127,21 @@ func (s *Session) afterInput() error {
 	return nil
 }
 
-// PayloadSize returns the length of the current payload, or else of the last one.
-func (s *Session) PayloadSize() int { return s.in.size }
+// PayloadSize returns the length of the current payload, or else of the last one, if it has a Body.
+func (s *Session) PayloadSize() int {
+	if s.in.consume != nil {
+		return 0
+	}
+	return s.in.size
+}
 
 // Awaited returns how many bytes of the current payload have yet to arrive.
 func (s *Session) Awaited() int { return s.in.size - s.in.filled }
 
-// Body returns where the Awaited bytes belong, or nil if they are to be
-// discarded, which is done by passing them to Input.
+// Body returns where the Awaited bytes belong, or nil if they must be passed to Input.
 func (s *Session) Body(offer *Offer) []byte {
 	in := &s.in
-	if in.finish == nil {
+	if in.finish == nil || in.consume != nil {
 		return nil
 	}
 	if in.offer == nil && !in.assembly.Exists() {
@@ -150,21 +169,24 @@ func (in *input) suits(offer *Offer) bool {
 // Filled records that n bytes were read into Body. Its errors are Input's.
 func (s *Session) Filled(now time.Duration, n int) error {
 	s.now, s.in.lastAt = now, now
-	s.advance(n)
+	if err := s.advance(n); err != nil {
+		return err
+	}
 	return s.afterInput()
 }
 
-func (s *Session) advance(n int) {
+func (s *Session) advance(n int) (err error) {
 	in := &s.in
 	if in.filled += n; in.filled < in.size {
-		return
+		return nil
 	}
 	in.inBody = false
 	if in.finish != nil {
-		in.finish(s)
+		err = in.finish(s)
 	}
 	in.offer = nil
 	in.assembly.Discard()
+	return err
 }
 
 // Borrowing reports whether part of a datagram lies in an offered buffer.
@@ -191,14 +213,15 @@ func (s *Session) place(tolerance int) (placed bool, excess int) {
 	case in.to.Closed():
 		return false, 0
 	case in.offer != nil:
-		in.offer.Taken, in.offer.Message.N, in.offer.Message.Addr = true, in.size, in.from
+		m := &in.offer.Message
+		in.offer.Taken, m.N, m.Addr, m.Cookie = true, in.size, in.from, in.cookie
 		in.to.Reads++
 	case excess > tolerance:
 		return false, excess
 	case in.assembly.Exists():
-		in.to.Adopt(in.from, &in.assembly)
+		in.to.Adopt(in.from, in.cookie, &in.assembly)
 	default:
-		in.to.Place(in.from, nil)
+		in.to.Place(in.from, in.cookie, nil)
 	}
 	s.Received++
 	return true, excess

@@ -47,14 +47,9 @@ func (s *Session) receiveHeader(b []byte) error {
 	if err != nil {
 		return err
 	}
-	if !s.Up() {
-		s.greeted(h)
-	}
 	l := &s.linux
 	s.in.expect(h.Len, nil)
 	switch {
-	case s.speaking == Weft: // its congestion comes with each flow's Ack
-		return nil
 	case h.IsCongestionMap():
 		s.in.expect(h.Len, (*Session).finishCongestionMap)
 		return nil
@@ -104,7 +99,7 @@ func (s *Session) receiveForNode(h wire.Header) {
 	}
 }
 
-func (s *Session) finishDatagram() {
+func (s *Session) finishDatagram() error {
 	l := &s.linux
 	l.filter.expected = l.arriving.Sequence + 1
 	placed, excess := s.place(math.MaxInt)
@@ -112,7 +107,7 @@ func (s *Session) finishDatagram() {
 		droppedUnbound.Add(1)
 	}
 	if excess <= 0 {
-		return
+		return nil
 	}
 	if l.overshoot == nil {
 		l.overshoot = map[uint16]int{}
@@ -121,6 +116,7 @@ func (s *Session) finishDatagram() {
 	if l.overshoot[l.arriving.DstPort] > linuxPeerOvershoot || excess > linuxPortOvershoot {
 		l.flooded, s.in.flooded = s.in.to, true
 	}
+	return nil
 }
 
 // Barred reports whether the peer flooded a port that is still congested. Its
@@ -132,21 +128,21 @@ func (s *Session) Barred() bool {
 	return s.linux.flooded != nil
 }
 
-func (s *Session) finishCongestionMap() {
+func (s *Session) finishCongestionMap() error {
 	mapsReceived.Add(1)
 	if s.linux.congested == nil {
 		s.linux.congested = new(wire.CongestionMap)
 	}
 	copy(s.linux.congested[:], s.in.assembly.Payload())
 	s.openAllTowardLinux()
+	return nil
 }
 
 func (s *Session) linuxPortChanged(port uint16) {
 	if in := s.host.Inbox(port); in == nil || !in.Congested() {
 		delete(s.linux.overshoot, port)
 	}
-	// Before the greeting too: the map that we sent may be out of date by then.
-	if s.connected && s.speaking != Weft {
+	if s.speaking == Linux {
 		s.linux.mapOwed, s.out.urgent = true, true
 	}
 }

@@ -50,7 +50,7 @@ func (l *linuxState) forget() {
 	for l.inFlight.Len() > 0 {
 		l.inFlight.Pop().chunk.Release()
 	}
-	*l = linuxState{pollAt: Never, mapOwed: l.mapOwed}
+	*l = linuxState{pollAt: Never}
 }
 
 func (s *Session) startLinux() {
@@ -61,7 +61,7 @@ func (s *Session) startLinux() {
 		// One path: with more, Linux pairs them up differently after a reconnect.
 		s.sendLinuxNotice(wire.Header{SrcPort: wire.ProbePort, DstPort: wire.PingPort, Paths: 1})
 	}
-	s.out.urgent = true
+	s.linux.mapOwed, s.out.urgent = true, true // the one in the greeting may be out of date
 }
 
 func (s *Session) stopLinux() {
@@ -99,8 +99,9 @@ func (s *Session) fillLinux() {
 	l := &s.linux
 	if l.mapOwed {
 		l.mapOwed = false
-		s.sendCongestionMap(0)
+		s.sendCongestionMap()
 	}
+	s.out.startBatch()
 	// Any new number would make Linux drop the rest of the replay.
 	for ; l.resent < l.inFlight.Len(); l.resent++ {
 		if !s.out.hasRoom() {
@@ -172,5 +173,6 @@ func (s *Session) Acknowledged(allBut int) (news bool) {
 		}
 		l.backoff, news = flow.Backoff{}, true
 	}
+	s.tellGuests()
 	return news
 }

@@ -14,6 +14,9 @@ const (
 	batchBytes    = 1 << 20
 	batchSegments = 256
 
+	// maxVector is within what one system call takes.
+	maxVector = 768
+
 	// maxControl is room for a frame about each of a peer's flows, several times over.
 	maxControl = 8 << 20
 )
@@ -28,17 +31,35 @@ type Segment struct {
 
 // output is what has yet to be written to the connection.
 type output struct {
-	control  records.Queue       // headers and frames that belong to no datagram
-	segments fifo.Queue[Segment] // committed to the stream, in order
-	urgent   bool
+	// In the order in which they are written.
+	segments fifo.Queue[Segment] // committed to the stream
+	queued   fifo.Queue[Segment] // answers and guests' frames, and the control frames that came before them
+	control  records.Queue       // headers and frames that belong to no record
+
+	queuedControl int // bytes
+	urgent        bool
 
 	committed, written uint64 // bytes of this connection
+	batchFrom          uint64 // where the flows' share of the current batch begins
+	batchAfter         int    // and after how many segments
 }
 
-func (o *output) pending() bool { return o.segments.Len() > 0 || o.control.Len().Records > 0 }
+func (o *output) pending() bool { return o.segments.Len()+o.queued.Len()+o.control.Len().Records > 0 }
 
 func (o *output) hasRoom() bool {
-	return o.committed-o.written < batchBytes && o.segments.Len() < batchSegments
+	return o.committed-o.batchFrom < batchBytes && o.segments.Len()-o.batchAfter < batchSegments
+}
+
+// queue adds whole frames that lie in a chunk.
+func (o *output) queue(frames []byte, chunk *records.Chunk) {
+	for o.control.Len().Records > 0 {
+		run := o.control.Front()
+		o.queued.Push(Segment{run.Data(), run.Chunk.Hold()})
+		o.queuedControl += len(run.Data())
+		o.control.Drop(run.Span())
+	}
+	o.queued.Push(Segment{frames, chunk.Hold()})
+	o.urgent = true
 }
 
 func (o *output) commit(data []byte, chunk *records.Chunk) {
@@ -49,6 +70,12 @@ func (o *output) commit(data []byte, chunk *records.Chunk) {
 }
 
 func (o *output) commitControl() {
+	for o.queued.Len() > 0 {
+		segment := o.queued.Pop()
+		o.segments.Push(segment)
+		o.committed += uint64(len(segment.Data))
+	}
+	o.queuedControl = 0
 	for o.control.Len().Records > 0 {
 		run := o.control.Front()
 		o.commit(run.Data(), run.Chunk)
@@ -56,11 +83,17 @@ func (o *output) commitControl() {
 	}
 }
 
+// startBatch commits all else first, and gives the flows their share however much that was.
+func (o *output) startBatch() {
+	o.commitControl()
+	o.batchFrom, o.batchAfter = o.committed, o.segments.Len()
+}
+
 func (o *output) reset() {
+	o.commitControl()
 	for o.segments.Len() > 0 {
 		o.segments.Pop().chunk.Release()
 	}
-	o.control.Clear()
 	*o = output{}
 }
 
@@ -72,10 +105,10 @@ func (s *Session) control(size int) []byte {
 func (s *Session) sendFrame(f wire.Frame)   { f.Put(s.control(wire.FrameLen)) }
 func (s *Session) sendHeader(h wire.Header) { h.Put(s.control(wire.HeaderLen)) }
 
-func (s *Session) sendCongestionMap(ack uint64) {
+func (s *Session) sendCongestionMap() {
 	message := s.control(wire.HeaderLen + wire.CongestionMapLen)
 	clear(message)
-	wire.Header{Ack: ack, Len: wire.CongestionMapLen, Flags: wire.FlagCongestionMap}.Put(message)
+	wire.Header{Len: wire.CongestionMapLen, Flags: wire.FlagCongestionMap}.Put(message)
 	s.host.MarkCongested((*wire.CongestionMap)(message[wire.HeaderLen:]))
 }
 
@@ -91,7 +124,6 @@ func (s *Session) HasOutput() bool {
 // until the next call of Output or Wrote; the owner may write it unlocked.
 func (s *Session) Output() []Segment {
 	if s.out.segments.Len() == 0 {
-		s.out.commitControl()
 		switch s.speaking {
 		case Weft:
 			s.fillWeft()
@@ -100,8 +132,9 @@ func (s *Session) Output() []Segment {
 		}
 		s.out.commitControl()
 		s.out.urgent = false
+		s.creditGuests()
 	}
-	return s.out.segments.All()
+	return s.out.segments.All()[:min(s.out.segments.Len(), maxVector)]
 }
 
 // Wrote records that the connection took the first n bytes of Output.
@@ -130,9 +163,8 @@ func (s *Session) takeTurns(transmit func(*Session, *Sender)) {
 	}
 }
 
-// Solicit asks the peer to acknowledge without delay.
-func (s *Session) Solicit() {
-	if s.speaking == Weft {
-		s.weft.wantAck, s.out.urgent = true, true
-	}
-}
+// HasControlOutput reports whether frames other than records may be waiting.
+func (s *Session) HasControlOutput() bool { return s.out.pending() }
+
+// Hasten makes whatever output there is Urgent.
+func (s *Session) Hasten() { s.out.urgent = s.HasOutput() }

@@ -25,13 +25,16 @@ const window = 16 << 20
 // to short-lived ports would collect them for as long as the connection lasts.
 const idleFlowLife = time.Minute
 
+// pace keeps each Write to one frame as far as it can, and lets the parts of a Read overlap.
+var pace = flow.Pace{WritePiece: wire.MaxPayload, ReadPiece: 256 << 10, Window: 4 << 20}
+
 var errSilent = errors.New("the peer's host has stopped answering")
 
-// A Sender is the sending end of a flow over TCP. Its queue holds finished Data
+// A Sender is the sending end of a flow over TCP. Its queue holds finished
 // frames, so the copy kept for replay is also what is written to the socket.
 type Sender struct {
 	flow.Flow
-	header  wire.Frame // of its Data frames
+	header  wire.Frame // of its latest record
 	bound   bool       // it has reached a socket, and will never go to another
 	isReady bool       // it is in Session.ready
 
@@ -40,8 +43,12 @@ type Sender struct {
 	idle     bool          // as of the last check
 	obstacle error         // why the peer's node refused it
 
-	retryAt time.Duration // of its Open
+	retryAt time.Duration // of its Open or Resume
 	backoff flow.Backoff
+
+	wantsAck bool       // it is in weftState.soliciting
+	answered bool       // it has had answers since it last said so
+	guest    *guestFlow // set if it stands in for a guest's flow to Linux
 }
 
 func (sender *Sender) ports() ports { return ports{sender.Src.Port(), sender.Dst.Port()} }
@@ -62,7 +69,7 @@ func (s *Session) Add(now time.Duration, sender *Sender) error {
 	s.nextFlowID++
 	key := sender.ports()
 	sender.header = wire.Frame{Kind: wire.Data, SrcPort: key.src, DstPort: key.dst, Flow: s.nextFlowID}
-	sender.since, sender.retryAt = now, Never
+	sender.since, sender.retryAt, sender.Pace = now, Never, pace
 	s.senders[key] = sender
 	s.checkBy(now + min(checkEvery, sender.Timeout))
 	switch s.speaking {
@@ -76,9 +83,24 @@ func (s *Session) Add(now time.Duration, sender *Sender) error {
 
 // Enqueue accepts a datagram of size bytes on a flow that admits it. The caller
 // fills the result before Output's buffers are next written.
-func (s *Session) Enqueue(sender *Sender, size int) []byte {
+func (s *Session) Enqueue(sender *Sender, size int) []byte { return s.enqueue(sender, wire.Data, size) }
+
+// EnqueueRecords is Enqueue for a step, whose payload the caller fills, and a datagram.
+func (s *Session) EnqueueRecords(sender *Sender, r *flow.Records) (payload []byte) {
+	if r.Step.Op != 0 {
+		step := s.enqueue(sender, wire.Step, wire.StepLen+len(r.Payload))
+		r.Step.Put(step)
+		payload = step[wire.StepLen:]
+	}
+	if r.HasDatagram {
+		copy(s.Enqueue(sender, len(r.Datagram)), r.Datagram)
+	}
+	return payload
+}
+
+func (s *Session) enqueue(sender *Sender, kind wire.Kind, size int) []byte {
 	record := sender.Queue.Append(wire.FrameLen + size)
-	sender.header.Arg, sender.header.Seq = size, uint32(sender.Accepted)
+	sender.header.Kind, sender.header.Arg, sender.header.Seq = kind, size, uint32(sender.Accepted)
 	sender.header.Put(record)
 	sender.Accepted++
 	if sender.idle {
@@ -90,8 +112,12 @@ func (s *Session) Enqueue(sender *Sender, size int) []byte {
 }
 
 func (sender *Sender) canTransmit() bool {
-	return sender.Reachable && !sender.Congested && sender.Queue.HasUnsent() && sender.Queue.Sent().Bytes < window
+	return sender.Reachable && !sender.Congested && sender.Queue.HasUnsent() && sender.Queue.Sent().Bytes < window &&
+		sender.next() < sender.Limit
 }
+
+// next returns the number of the next record to transmit.
+func (sender *Sender) next() uint64 { return sender.Acked + uint64(sender.Queue.Sent().Records) }
 
 func (s *Session) markReady(sender *Sender) {
 	if !sender.isReady && sender.canTransmit() {
@@ -106,12 +132,15 @@ func (s *Session) changed(sender *Sender) {
 		s.markReady(sender)
 		s.out.urgent = s.out.urgent || sender.isReady
 	}
+	if sender.guest != nil {
+		s.oweGuest(sender)
+	}
 	sender.Changed()
 }
 
 // markSent moves the flow's mark past datagrams that are going to the socket.
 func (s *Session) markSent(sender *Sender, span records.Span) {
-	first := sender.Acked + uint64(sender.Queue.Sent().Records)
+	first := sender.next()
 	end := first + uint64(span.Records)
 	if first < sender.Sent {
 		retransmitted.Add(min(end, sender.Sent) - first)
@@ -121,22 +150,28 @@ func (s *Session) markSent(sender *Sender, span records.Span) {
 	s.Sent += uint64(span.Records)
 }
 
-// acknowledge frees the flow's n oldest datagrams.
+// acknowledge frees the flow's n oldest records.
 func (sender *Sender) acknowledge(n int) {
 	sender.Acked += uint64(n)
 	sender.progress = sender.progress || n > 0
 	for n > 0 {
-		run := sender.Queue.Front()
-		span := run.Span()
-		if n < span.Records {
-			span = records.Span{Records: n}
-			for range n {
-				span.Bytes += wire.FrameLen + wire.PayloadLen(run.Data()[span.Bytes:])
-			}
-		}
+		span := firstRecords(sender.Queue.Front(), uint64(n))
 		sender.Queue.Drop(span)
 		n -= span.Records
 	}
+	sender.Settle()
+}
+
+// firstRecords measures the first n records of a run, or all of them.
+func firstRecords(run records.Run, n uint64) records.Span {
+	span := run.Span()
+	if n < uint64(span.Records) {
+		span = records.Span{Records: int(n)}
+		for range n {
+			span.Bytes += wire.FrameLen + wire.PayloadLen(run.Data()[span.Bytes:])
+		}
+	}
+	return span
 }
 
 // End finishes a flow, which fails with cause if it has anything outstanding.
@@ -144,6 +179,9 @@ func (s *Session) End(sender *Sender, cause error) {
 	delete(s.senders, sender.ports())
 	if s.speaking == Weft {
 		s.sendFlowFrame(sender, wire.End)
+	}
+	if sender.guest != nil {
+		s.guests.senders--
 	}
 	sender.End(cause)
 }
@@ -154,12 +192,17 @@ func (s *Session) checkSenders(contact time.Duration) (waiting bool) {
 	beatEvery := time.Second
 	var finished []*Sender
 	for _, sender := range s.senders {
+		if sender.guest != nil {
+			continue // its guest keeps the time
+		}
 		deadline := s.deadline(sender, contact)
 		if s.now >= deadline {
 			finished = append(finished, sender)
 			continue
 		}
-		s.checkBy(deadline)
+		if s.checkBy(deadline); sender.answered && sender.Reachable {
+			s.confirmAnswers(sender)
+		}
 		if s.now >= sender.retryAt {
 			s.announce(sender)
 		}
@@ -208,8 +251,6 @@ func (s *Session) obstacleOf(sender *Sender) error {
 		return sender.obstacle
 	case s.Up():
 		return errSilent
-	case s.connected:
-		return errNoGreeting
 	}
 	return s.obstacle
 }

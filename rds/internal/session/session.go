@@ -2,9 +2,10 @@
 // outlives their TCP connections, and does no I/O and reads no clock, so a
 // seeded simulation runs the very code that a node does.
 //
-// A connection starts in Linux's framing with a congestion map each way. If
-// both maps say "Weft", the rest is per-flow frames with end-to-end
-// acknowledgements (weft_*.go); otherwise it stays Linux's (linux_*.go).
+// Toward Weft it is per-flow frames with end-to-end acknowledgements (weft_*.go),
+// and toward Linux it is Linux's (linux_*.go). Each process of an address has a
+// session of its own. The one that hosts the node passes the frames of the others,
+// its guests, through its connection (channel.go, gateway.go).
 //
 // The owner holds one lock around all calls, which is also the lock of the
 // session's flows, and has these duties:
@@ -14,14 +15,17 @@
 //  2. Pass what arrives to Input, or read it into Body and call Filled.
 //  3. Write Output and call Wrote: soon after Enqueue, and whenever Urgent.
 //  4. Call Tick once Due has passed, and Acknowledged while AwaitsTCP.
-//  5. Call PortChanged and PortClosed for the local ports.
+//  5. Call PortChanged and PortClosed for the local ports, and PortLost for guests'.
 package session
 
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"math"
 	"net/netip"
+	"slices"
+	"syscall"
 	"time"
 
 	"github.com/weft-rdma/weft/internal/fifo"
@@ -34,9 +38,8 @@ import (
 const Never time.Duration = math.MaxInt64
 
 const (
-	greetingTimeout = 5 * time.Second
-	stallTimeout    = 10 * time.Second // in the middle of a frame
-	checkEvery      = 100 * time.Millisecond
+	stallTimeout = 10 * time.Second // in the middle of a frame
+	checkEvery   = 100 * time.Millisecond
 
 	// A check visits every flow, so checks are spaced by this much per flow.
 	checkSpacing = 5 * time.Microsecond
@@ -48,9 +51,9 @@ var ErrFlood = errors.New("the peer keeps sending to a congested port")
 
 var (
 	errNoConnection = errors.New("the peer has not answered")
-	errNoGreeting   = errors.New("the peer accepted the connection and did not greet")
 	errStalled      = errors.New("the peer stalled in the middle of a message")
-	errReplaced     = errors.New("another RDS implementation has taken over the address")
+	errReplaced     = errors.New("the address has passed between Weft and Linux, or the connection to Linux between processes")
+	errNoRDMA       = fmt.Errorf("the peer is Linux's rds_tcp, which has no RDMA: %w", syscall.EOPNOTSUPP)
 )
 
 var (
@@ -68,11 +71,13 @@ type Host interface {
 	Inbox(port uint16) *inbox.Inbox
 	// BoundElsewhere reports whether another process holds port.
 	BoundElsewhere(port uint16) bool
+	// Channel returns the one to the guest that has port, opening it if need be, or else nil.
+	Channel(port uint16) *Channel
 	// MarkCongested sets the bit of each congested port.
 	MarkCongested(*wire.CongestionMap)
 }
 
-// A Dialect is the framing that a peer speaks.
+// A Dialect is a framing, or the kind of peer that speaks it.
 type Dialect string
 
 // The zero Dialect means that the peer has not greeted.
@@ -86,10 +91,10 @@ type Session struct {
 	host Host
 	peer netip.Addr
 
-	connected   bool
 	connectedAt time.Duration
-	speaking    Dialect // on this connection
-	known       Dialect // on the last one that got a greeting
+	speaking    Dialect // on this connection, if there is one
+	spoken      Dialect // on the last one
+	known       Dialect // what the peer is; a guest speaks Weft to its host whatever that is
 	obstacle    error   // why there is no connection
 
 	now       time.Duration // as of the latest call that was told the time
@@ -100,15 +105,16 @@ type Session struct {
 	senders    map[ports]*Sender
 	ready      fifo.Queue[*Sender] // those with something to transmit
 	nextFlowID uint32
-	pings      map[uint16]func()
+	pings      map[uint16]ping
 	nextToken  uint16
 
-	in    input
-	out   output
-	weft  weftState
-	linux linuxState
+	in     input
+	out    output
+	weft   weftState
+	linux  linuxState
+	guests guestState
 
-	// Datagrams ever transmitted, replays included, and ever placed.
+	// Records ever transmitted, replays included, and ever placed.
 	Sent, Received uint64
 }
 
@@ -120,16 +126,16 @@ type ports struct{ src, dst uint16 }
 func New(host Host, peer netip.Addr, seed uint32) *Session {
 	s := &Session{
 		host: host, peer: peer, obstacle: errNoConnection, checkAt: Never,
-		senders: map[ports]*Sender{}, nextFlowID: seed, pings: map[uint16]func(){},
+		senders: map[ports]*Sender{}, nextFlowID: seed, pings: map[uint16]ping{},
 	}
 	s.weft.ackAt, s.linux.pollAt = Never, Never
 	return s
 }
 
-// Dialect returns what the peer spoke last.
+// Dialect returns what the peer was last.
 func (s *Session) Dialect() Dialect { return s.known }
 
-// Up reports whether there is a connection on which the peer has greeted.
+// Up reports whether there is a connection.
 func (s *Session) Up() bool { return s.speaking != "" }
 
 // Obstacle returns why the peer could last not be reached.
@@ -139,44 +145,41 @@ func (s *Session) Obstacle() error { return s.obstacle }
 func (s *Session) SetObstacle(err error) { s.obstacle = err }
 
 // WantsConnection reports whether anything here waits for the peer.
-func (s *Session) WantsConnection() bool { return len(s.senders)+len(s.pings) > 0 }
+func (s *Session) WantsConnection() bool { return len(s.senders)+len(s.pings) > s.guests.senders }
 
-// Connected starts a connection by greeting the peer.
-func (s *Session) Connected(now time.Duration) {
-	s.now, s.connected, s.connectedAt = now, true, now
-	s.sendCongestionMap(wire.WeftGreeting)
-	s.checkBy(now + checkEvery)
-}
-
-// greeted settles the dialect from the peer's first header.
-func (s *Session) greeted(first wire.Header) {
-	s.speaking = Linux
-	if first.IsCongestionMap() && first.Ack == wire.WeftGreeting {
-		s.speaking = Weft
-	}
-	if s.known != s.speaking {
-		for _, sender := range s.sortedSenders() {
-			if sender.bound {
-				s.End(sender, errReplaced)
-			}
+// Connected starts a connection, after the greetings, to a peer of some kind.
+func (s *Session) Connected(now time.Duration, framing, peer Dialect) {
+	s.now, s.connectedAt = now, now
+	replaced := s.spoken != framing || s.known != peer
+	for _, sender := range s.sortedSenders() {
+		if replaced && sender.bound {
+			s.End(sender, errReplaced)
+		} else if peer == Linux && sender.Steps() > 0 {
+			s.End(sender, errNoRDMA)
 		}
-		s.linux.forget()
-		s.weft.receivers, s.weft.receiverCount = nil, 0
 	}
-	s.known = s.speaking
+	if replaced {
+		s.linux.forget()
+		for _, r := range s.sortedReceivers() {
+			s.forget(r)
+		}
+	}
+	s.speaking, s.spoken, s.known = framing, framing, peer
+	s.checkBy(now + checkEvery)
 	if s.speaking == Weft {
 		s.startWeft()
 	} else {
 		s.startLinux()
 	}
-	for token := range s.pings {
+	for _, token := range slices.Sorted(maps.Keys(s.pings)) {
 		s.sendPing(token)
 	}
 }
 
 // Disconnected ends the connection. No write of Output may be under way.
 func (s *Session) Disconnected(now time.Duration, cause error) {
-	s.now, s.connected, s.speaking, s.obstacle = now, false, "", cause
+	s.now, s.speaking, s.obstacle = now, "", cause
+	s.closeChannels()
 	s.in.reset()
 	s.out.reset()
 	s.stopWeft()
@@ -185,7 +188,7 @@ func (s *Session) Disconnected(now time.Duration, cause error) {
 		sender.Reachable, sender.obstacle = false, nil
 		// With nothing outstanding the next write may as well start afresh, and
 		// then it also reaches a peer that has restarted.
-		if !sender.Outstanding() {
+		if !sender.Outstanding() && sender.guest == nil {
 			s.End(sender, nil)
 		}
 	}
@@ -214,13 +217,7 @@ func (s *Session) Tick(now, contact time.Duration) error {
 	}
 	s.checkAt, s.restUntil = Never, now+checkSpacing*time.Duration(len(s.senders))
 	waiting := s.checkSenders(contact)
-	switch {
-	case s.connected && !s.Up():
-		if now-s.connectedAt >= greetingTimeout {
-			return errNoGreeting
-		}
-		s.checkBy(now + checkEvery)
-	case s.in.midFrame():
+	if s.in.midFrame() {
 		// A peer that we wait for may be paused, and keeps its connection.
 		if now-s.in.lastAt >= stallTimeout && !waiting {
 			return errStalled
@@ -248,39 +245,10 @@ func (s *Session) PortChanged(port uint16) {
 	s.linuxPortChanged(port)
 }
 
-// maxPings keeps the search for a free token short.
-const maxPings = 1 << 14
-
-// Ping asks the peer's node for an answer, on this connection and later ones,
-// until pong is called or the token is passed to ForgetPing.
-func (s *Session) Ping(pong func()) (token uint16, err error) {
-	if len(s.pings) >= maxPings {
-		return 0, fmt.Errorf("%d pings are already waiting", maxPings)
+// CarriesRDMA fails if the peer is known to have none.
+func (s *Session) CarriesRDMA() error {
+	if s.known == Linux && s.Up() {
+		return errNoRDMA
 	}
-	// Toward Linux the token is the source port, which must not look like a probe.
-	for s.nextToken++; s.nextToken <= wire.ProbePort || s.pings[s.nextToken] != nil; {
-		s.nextToken++
-	}
-	s.pings[s.nextToken] = pong
-	s.sendPing(s.nextToken)
-	return s.nextToken, nil
-}
-
-// ForgetPing stops waiting for a ping that has not been answered.
-func (s *Session) ForgetPing(token uint16) { delete(s.pings, token) }
-
-func (s *Session) sendPing(token uint16) {
-	switch s.speaking {
-	case Weft:
-		s.sendFrame(wire.Frame{Kind: wire.Ping, SrcPort: token})
-	case Linux:
-		s.sendLinuxNotice(wire.Header{SrcPort: token, DstPort: wire.PingPort})
-	}
-}
-
-func (s *Session) receivePong(token uint16) {
-	if pong := s.pings[token]; pong != nil {
-		delete(s.pings, token)
-		pong()
-	}
+	return nil
 }

@@ -1,6 +1,7 @@
 package session
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -31,14 +32,17 @@ const (
 type weftState struct {
 	receivers     map[uint16]map[uint16]*receiver // by local port, then the peer's
 	receiverCount int
-	current       *receiver   // of the latest Data frame
+	current       *receiver   // of the latest record
 	dirty         []*receiver // owed an Ack
 	unackedBytes  int
 	ackAt         time.Duration
 	epoch         uint64 // counts connections
-	sweptEpoch    uint64
-	wantAck       bool
+	soliciting    []*Sender
 	nextInquiry   time.Duration
+
+	keptBytes int        // of all receivers' answers
+	result    wire.Frame // that is arriving
+	resultFor *Sender
 }
 
 // A receiver is the receiving end of a flow. It belongs to one socket: the next
@@ -55,6 +59,8 @@ type receiver struct {
 	toldCongested bool
 	deferred      bool // a datagram found no room, and must be asked for again
 	allowance     int  // bytes that may still come while toldCongested
+
+	steps *stepper // nil until its first
 }
 
 func (s *Session) receiveFrame(b []byte) error {
@@ -62,9 +68,12 @@ func (s *Session) receiveFrame(b []byte) error {
 	if err != nil {
 		return err
 	}
+	if s.passToGuest(f, b) {
+		return nil
+	}
 	switch f.Kind {
-	case wire.Data:
-		s.receiveData(f)
+	case wire.Data, wire.Step:
+		return s.receiveRecord(f)
 	case wire.Open:
 		return s.receiveOpen(f)
 	case wire.Resume:
@@ -73,19 +82,41 @@ func (s *Session) receiveFrame(b []byte) error {
 		if r := s.receiverOf(f); r != nil {
 			s.forget(r)
 		}
+	case wire.Got:
+		if r := s.receiverOf(f); r != nil {
+			s.freeAnswers(r, f.Seq)
+		}
 	case wire.Ack, wire.Refuse:
 		return s.receiveAnswer(f)
-	case wire.Resumed:
-		s.forgetUnnamed()
+	case wire.Result, wire.Denied:
+		return s.receiveResult(f)
+	case wire.Query:
+		s.answerQuery(f)
 	case wire.AckNow:
 		s.out.urgent = s.out.urgent || len(s.weft.dirty) > 0
 	case wire.Ping:
 		pingsAnswered.Add(1)
-		s.sendFrame(wire.Frame{Kind: wire.Pong, SrcPort: f.SrcPort})
+		f.Kind = wire.Pong
+		s.sendFrame(f)
 	case wire.Pong:
-		s.receivePong(f.SrcPort)
+		s.receivePong(uint16(f.Seq))
 	}
 	return nil
+}
+
+// answerQuery leaves the question open if only a process that has yet to attach could tell.
+func (s *Session) answerQuery(f wire.Frame) {
+	if s.host.Inbox(f.SrcPort) != nil || s.senderOf(f) != nil || !s.mayBeElsewhere(f.SrcPort, true) {
+		s.receiveQuery(f)
+	}
+}
+
+func (s *Session) sortedReceivers() (all []*receiver) {
+	for _, port := range s.weft.receivers {
+		all = slices.AppendSeq(all, maps.Values(port))
+	}
+	slices.SortFunc(all, func(a, b *receiver) int { return cmp.Or(cmp.Compare(a.dst, b.dst), cmp.Compare(a.src, b.src)) })
+	return all
 }
 
 func (s *Session) receiverOf(f wire.Frame) *receiver {
@@ -110,8 +141,11 @@ func (s *Session) receiveOpen(f wire.Frame) error {
 	}
 	in := s.host.Inbox(f.DstPort)
 	switch {
+	case in == nil && s.mayBeElsewhere(f.DstPort, false):
+		s.refuse(f, wire.Elsewhere)
+		return nil
 	case in == nil:
-		s.refuse(f, s.whyUnbound(f.DstPort))
+		s.refuse(f, wire.Unbound)
 		return nil
 	case w.receiverCount >= maxReceivers:
 		return fmt.Errorf("the peer opened more than %d flows", MaxFlows)
@@ -130,27 +164,29 @@ func (s *Session) receiveOpen(f wire.Frame) error {
 	return nil
 }
 
-// whyUnbound only improves a message, and costs the host system calls, so a
-// peer that asks about many ports at once gets the plain answer.
-func (s *Session) whyUnbound(port uint16) (reason int) {
-	if s.now >= s.weft.nextInquiry {
-		s.weft.nextInquiry = s.now + inquirySpacing
-		if s.host.BoundElsewhere(port) {
-			return wire.Elsewhere
-		}
+// mayBeElsewhere reports whether a process that is not attached holds port. Finding out costs
+// system calls, so a peer that asks about many ports at once gets a guess, and asks again.
+func (s *Session) mayBeElsewhere(port uint16, guess bool) bool {
+	if s.now < s.weft.nextInquiry {
+		return guess
 	}
-	return wire.Unbound
+	s.weft.nextInquiry = s.now + inquirySpacing
+	return s.host.BoundElsewhere(port)
 }
 
 func (s *Session) resume(f wire.Frame) {
 	r := s.receiverOf(f)
-	if r == nil {
+	switch {
+	case r == nil && s.host.Inbox(f.DstPort) == nil && s.mayBeElsewhere(f.DstPort, true):
+		s.refuse(f, wire.Elsewhere)
+		return
+	case r == nil:
 		s.refuse(f, wire.Unknown)
 		return
-	}
-	if r.epoch != s.weft.epoch {
+	case r.epoch != s.weft.epoch:
 		r.epoch, r.allowance = s.weft.epoch, 0 // nothing is on its way before the first Ack
 	}
+	s.freeAnswers(r, f.Seq)
 	s.sendAck(r)
 }
 
@@ -171,23 +207,9 @@ func (s *Session) forget(r *receiver) {
 	}
 	w.receiverCount--
 	r.inbox = nil
+	s.freeAnswers(r, r.placed)
 	if w.current == r {
 		w.current = nil
-	}
-}
-
-// forgetUnnamed drops the flows that ended while there was no connection.
-func (s *Session) forgetUnnamed() {
-	if s.weft.sweptEpoch == s.weft.epoch {
-		return
-	}
-	s.weft.sweptEpoch = s.weft.epoch
-	for _, port := range s.weft.receivers {
-		for _, r := range port {
-			if r.epoch != s.weft.epoch {
-				s.forget(r)
-			}
-		}
 	}
 }
 
@@ -197,55 +219,81 @@ func (s *Session) PortClosed(port uint16) {
 	receivers := s.weft.receivers[port]
 	for _, src := range slices.Sorted(maps.Keys(receivers)) {
 		if r := receivers[src]; s.speaking == Weft {
+			s.sendAnswers(r)
 			s.refuse(r.frame(wire.Refuse), wire.Closed)
 		}
 		s.forget(receivers[src])
 	}
 }
 
-func (s *Session) receiveData(f wire.Frame) {
+func (s *Session) receiveRecord(f wire.Frame) error {
 	r := s.receiverOf(f)
+	s.in.expect(f.Arg, nil)
 	if r == nil || r.epoch != s.weft.epoch { // its sender has been told, or will be when it resumes
-		s.in.expect(f.Arg, nil)
-		return
+		return nil
 	}
 	s.weft.current = r
 	if r.toldCongested {
 		if r.allowance -= wire.FrameLen + f.Arg; r.allowance < 0 {
 			s.in.flooded = true
-			s.in.expect(f.Arg, nil)
-			return
+			return nil
 		}
 	}
-	if f.Seq == r.placed {
-		s.in.expectDatagram(f.Arg, r.from, r.inbox, (*Session).finishData)
-		return
-	}
-	if int32(f.Seq-r.placed) < 0 {
+	switch {
+	case f.Seq == r.placed && f.Kind == wire.Step:
+		return s.beginStep(r, f.Arg)
+	case f.Seq == r.placed:
+		s.beginDatagram(r, f.Arg)
+	case int32(f.Seq-r.placed) < 0:
 		duplicates.Add(1)
 	}
-	s.in.expect(f.Arg, nil)
+	return nil
 }
 
-func (s *Session) finishData() {
+func (s *Session) beginDatagram(r *receiver, size int) {
+	s.in.expectDatagram(size, r.from, r.inbox, (*Session).finishData)
+	if r.isAffected() {
+		var drop bool
+		if s.in.cookie, drop = r.steps.Next(); drop {
+			s.in.to, s.in.consume = nil, discard
+		}
+	}
+}
+
+func (s *Session) finishData() error {
 	r := s.weft.current
 	if r == nil {
-		return // the socket closed meanwhile
+		return nil // the socket closed meanwhile
 	}
-	if placed, _ := s.place(inbox.Overshoot); placed {
-		r.placed++
-	} else {
+	placed := s.in.to == nil
+	if !placed {
+		placed, _ = s.place(inbox.Overshoot)
+	}
+	if !placed {
 		r.deferred = true
 		deferredByRoom.Add(1)
+	} else if r.placed++; r.steps != nil {
+		r.steps.Passed()
 	}
 	s.oweAck(r, wire.FrameLen+s.in.size)
+	return nil
+}
+
+// Missed says that records from the peer have been dropped on the way, so all flows must send again.
+func (s *Session) Missed() {
+	for _, r := range s.sortedReceivers() {
+		if r.epoch == s.weft.epoch && s.speaking == Weft {
+			r.deferred = true
+			s.oweAck(r, 0)
+		}
+	}
 }
 
 // placeRun is the fast path for streams: with one copy, it places the whole Data
 // frames at the start of b that continue the current flow.
 func (s *Session) placeRun(b []byte, offer *Offer) (rest []byte) {
 	r := s.weft.current
-	if r == nil || r.toldCongested {
+	if r == nil || r.toldCongested || r.isAffected() {
 		return b
 	}
 	in := r.inbox
@@ -320,6 +368,9 @@ func (s *Session) sendAck(r *receiver) {
 		}
 		r.deferred, r.allowance = false, inFlightBytes
 	}
+	if s.sendAnswers(r) {
+		ack.Arg |= wire.AckAnswers
+	}
 	s.sendFrame(ack)
 }
 
@@ -333,5 +384,8 @@ func (w *weftState) clearDirty() {
 
 func (s *Session) stopWeft() {
 	s.weft.clearDirty()
-	s.weft.current, s.weft.wantAck, s.weft.ackAt = nil, false, Never
+	for _, sender := range s.weft.soliciting {
+		sender.wantsAck = false
+	}
+	s.weft.current, s.weft.soliciting, s.weft.resultFor, s.weft.ackAt = nil, nil, nil, Never
 }

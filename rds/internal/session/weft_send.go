@@ -3,6 +3,7 @@ package session
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/flow"
@@ -12,15 +13,35 @@ import (
 // ever go to one socket; Data; after each reconnect Resume, whose Ack says
 // where to continue; End.
 
-var errElsewhere = errors.New("the port is bound by a process that does not host its address's node, " +
-	"so only that host can reach it")
+var errElsewhere = errors.New("the port is bound by a process that is not attached to its address's node; " +
+	"it is stopped, or does not trust the node's user")
 
 func (s *Session) startWeft() {
 	s.weft.epoch++
 	for _, sender := range s.sortedSenders() {
 		s.announce(sender)
 	}
-	s.sendFrame(wire.Frame{Kind: wire.Resumed})
+	// Flows may have ended while there was no connection to say so on.
+	for _, r := range s.sortedReceivers() {
+		s.sendFrame(r.frame(wire.Query))
+	}
+}
+
+func (s *Session) receiveQuery(f wire.Frame) {
+	switch sender := s.senderOf(f); {
+	case sender == nil:
+		f.Kind = wire.End
+		s.sendFrame(f)
+	case sender.retryAt != Never:
+		s.announce(sender) // its receiver's process has just attached
+	}
+}
+
+func (s *Session) senderOf(f wire.Frame) *Sender {
+	if sender := s.senders[ports{f.SrcPort, f.DstPort}]; sender != nil && sender.header.Flow == f.Flow {
+		return sender
+	}
+	return nil
 }
 
 func (s *Session) announce(sender *Sender) {
@@ -36,36 +57,78 @@ func (s *Session) announce(sender *Sender) {
 
 func (s *Session) sendFlowFrame(sender *Sender, kind wire.Kind) {
 	f := sender.header
-	f.Kind, f.Arg, f.Seq = kind, 0, 0
+	f.Kind, f.Arg, f.Seq = kind, 0, uint32(sender.Acked)
 	s.sendFrame(f)
 }
 
 func (s *Session) fillWeft() {
 	s.sendAcks()
-	s.out.commitControl()
+	s.out.startBatch()
 	s.takeTurns((*Session).transmitRun)
-	if s.weft.wantAck {
-		s.weft.wantAck = s.ready.Len() > 0
-		s.sendFrame(wire.Frame{Kind: wire.AckNow})
+	// One that has more to transmit asks again after that.
+	s.weft.soliciting = slices.DeleteFunc(s.weft.soliciting, func(sender *Sender) bool {
+		if !sender.HasEnded() {
+			s.sendFlowFrame(sender, wire.AckNow)
+		}
+		sender.wantsAck = sender.isReady
+		return !sender.wantsAck
+	})
+}
+
+// Solicit asks a flow's receiver to acknowledge without delay.
+func (s *Session) Solicit(sender *Sender) {
+	if s.speaking != Weft {
+		return
+	}
+	if s.out.urgent = true; !sender.wantsAck {
+		sender.wantsAck, s.weft.soliciting = true, append(s.weft.soliciting, sender)
 	}
 }
 
 func (s *Session) transmitRun(sender *Sender) {
+	if sender.answered {
+		s.confirmAnswers(sender)
+		s.out.commitControl()
+	}
 	run := sender.Queue.Unsent()
-	s.out.commit(run.Data(), run.Chunk)
-	s.markSent(sender, run.Span())
+	span := firstRecords(run, sender.Limit-sender.next())
+	s.out.commit(run.Data()[:span.Bytes], run.Chunk)
+	s.markSent(sender, span)
+}
+
+// confirmAnswers lets the receiver free them. That goes ahead of the flow's next
+// records, or else with its next check.
+func (s *Session) confirmAnswers(sender *Sender) {
+	sender.answered = false
+	s.sendFlowFrame(sender, wire.Got)
+}
+
+func (s *Session) receiveResult(f wire.Frame) error {
+	sender := s.senderOf(f)
+	if s.in.expect(f.Len()-wire.FrameLen, nil); sender == nil {
+		return nil
+	}
+	if f.Kind == wire.Denied {
+		return sender.Answer(&f, 0, nil)
+	}
+	s.weft.result, s.weft.resultFor, s.in.consume = f, sender, (*Session).consumeResult
+	return nil
+}
+
+func (s *Session) consumeResult(part []byte) error {
+	return s.weft.resultFor.Answer(&s.weft.result, s.in.filled, part)
 }
 
 // receiveAnswer handles an Ack or a Refuse.
 func (s *Session) receiveAnswer(f wire.Frame) error {
-	sender := s.senders[ports{f.SrcPort, f.DstPort}]
-	if sender == nil || sender.header.Flow != f.Flow {
+	sender := s.senderOf(f)
+	if sender == nil {
 		return nil // about a flow that has ended
 	}
 	if f.Kind == wire.Ack || f.Arg == wire.Closed {
 		placed := uint64(f.Seq - uint32(sender.Acked))
 		if placed > sender.Sent-sender.Acked {
-			return fmt.Errorf("the peer acknowledged datagram %d of port %d, which was never sent", f.Seq, f.SrcPort)
+			return fmt.Errorf("the peer acknowledged record %d of port %d, which was never sent", f.Seq, f.SrcPort)
 		}
 		sender.acknowledge(int(placed))
 	}
@@ -75,7 +138,7 @@ func (s *Session) receiveAnswer(f wire.Frame) error {
 	case f.Arg == wire.Closed:
 		sender.Sent = sender.Acked
 		s.End(sender, flow.ErrPeerClosed)
-	case sender.bound || f.Arg == wire.Unknown:
+	case sender.bound && f.Arg != wire.Elsewhere:
 		s.End(sender, flow.ErrPeerGone)
 	default:
 		if f.Arg == wire.Elsewhere {
@@ -92,6 +155,10 @@ func (s *Session) receiveAnswer(f wire.Frame) error {
 func (s *Session) receiveAck(sender *Sender, flags int) {
 	if !sender.Reachable || flags&wire.AckRewind != 0 {
 		sender.Queue.Rewind()
+	}
+	if flags&wire.AckAnswers != 0 {
+		sender.answered = true
+		s.checkBy(s.now + checkEvery)
 	}
 	sender.Congested = flags&wire.AckCongested != 0
 	sender.progress = sender.progress || !sender.bound || sender.Congested

@@ -44,7 +44,8 @@ func (l *Link) checkSilence() {
 		return
 	}
 	// Silence counts only while an answer is owed: a shut window is probed just once in two minutes.
-	silence, owed := l.tcp.Silence()
+	health := l.tcp.Health()
+	silence, owed := health.Silence, health.Owed
 	if w.owing++; !owed {
 		w.owing = 0
 	}

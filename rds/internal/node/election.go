@@ -1,0 +1,236 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/shm"
+	"github.com/weft-rdma/weft/rds/internal/flow"
+	"github.com/weft-rdma/weft/rds/internal/relay"
+)
+
+// The host is whoever holds the node's abstract name, which the kernel frees when that
+// process ends, however it does. All its guests then try for the name at once.
+
+const (
+	// A host that is ending lets go of its name and its ports at slightly different
+	// times. So a failure counts only once it has lasted, and longer if there are flows to lose.
+	firstGrace = 50 * time.Millisecond
+	laterGrace = 2 * time.Second
+
+	slowestCandidacy = 500 * time.Millisecond
+
+	// When a standalone node takes over, the others leave the name to it for this long.
+	yieldTime = 500 * time.Millisecond
+)
+
+// ErrTaken means that this process cannot reach other hosts from an address.
+var ErrTaken = errors.New("another process hosts this address's node")
+
+var (
+	errNoCertificate = errors.New("this address's node is down, and this process has no certificate to host it with; start `weft node`")
+	errYielding      = errors.New("a standalone node is taking over this address")
+	errNoPart        = errors.New("the process that hosts this address's node has not answered")
+)
+
+// candidacy is guarded by Node.mu.
+type candidacy struct {
+	asked       relay.Terms // by this process's sockets together
+	standalones int
+	yieldUntil  time.Duration
+	obstacle    error         // why the process has no part
+	changed     chan struct{} // closed and replaced when that or the part does
+}
+
+// taken returns why the node cannot send, if waiting is unlikely to help.
+func (n *Node) taken() error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if errors.Is(n.obstacle, ErrTaken) || errors.Is(n.obstacle, relay.ErrSettings) {
+		return n.obstacle
+	}
+	return nil
+}
+
+func (n *Node) whyNoPart() error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.obstacle != nil {
+		return n.obstacle
+	}
+	return errNoPart
+}
+
+// setObstacle needs mu.
+func (n *Node) setObstacle(err error) {
+	close(n.changed)
+	n.obstacle, n.changed = err, make(chan struct{})
+}
+
+// takePart hosts the node or attaches to it, again and again until it closes.
+func (n *Node) takePart() {
+	var backoff flow.Backoff
+	for graceUntil := clock.Now() + firstGrace; n.closing.Err() == nil; {
+		err := n.serveTerm()
+		if err == nil {
+			backoff, graceUntil = flow.Backoff{}, clock.Now()+laterGrace
+			continue
+		}
+		pause := backoff.Next(slowestCandidacy)
+		if clock.Now() < graceUntil && !errors.Is(err, relay.ErrSettings) {
+			pause = min(pause, firstGrace/4)
+		} else {
+			n.mu.Lock()
+			n.setObstacle(err)
+			n.mu.Unlock()
+		}
+		select {
+		case <-time.After(pause):
+		case <-n.closing.Done():
+		}
+	}
+}
+
+// serveTerm returns nil after a time as the host or as a guest.
+func (n *Node) serveTerm() error {
+	bar := n.whyNotHost()
+	if bar == nil {
+		if claim, err := relay.Claim(n.addr); err == nil {
+			return n.serveAsHost(claim)
+		} else if !errors.Is(err, syscall.EADDRINUSE) {
+			return err
+		}
+	}
+	c, err := relay.Call(n.addr)
+	if err != nil {
+		return cmp.Or(bar, fmt.Errorf("cannot reach the process that hosts %v: %w", n.addr, err))
+	}
+	pipe, err := n.attach(c)
+	if err != nil {
+		return err
+	}
+	n.serveAsGuest(pipe)
+	return nil
+}
+
+func (n *Node) hasCertificate() bool { return !n.terms.Load().HasTLS() || n.identity.Load() != nil }
+
+func (n *Node) whyNotHost() error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	switch {
+	case !n.hasCertificate():
+		return errNoCertificate
+	case n.standalones == 0 && clock.Now() < n.yieldUntil:
+		return errYielding
+	}
+	return nil
+}
+
+func (n *Node) yield() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.yieldUntil = clock.Now() + yieldTime
+}
+
+// isTrusted reports whether a user may see all of this process's traffic.
+func isTrusted(uid uint32) bool { return uid == 0 || int(uid) == os.Geteuid() }
+
+// attach has no time limit: a process that holds the name is alive. It closes c.
+func (n *Node) attach(c *net.UnixConn) (*relay.Pipe, error) {
+	defer c.Close()
+	defer context.AfterFunc(n.closing, func() { _ = c.CloseRead() })()
+	if owner, err := shm.Peer(c); err != nil {
+		return nil, err
+	} else if !isTrusted(owner.Uid) {
+		return nil, fmt.Errorf("%w, as user %d, who would see this one's traffic; run `weft node %v` as root, or bind to another address",
+			ErrTaken, owner.Uid, n.addr)
+	}
+	terms, err := relay.Hear[relay.Terms](c)
+	if err == nil {
+		err = n.adopt(terms)
+	}
+	if err == nil {
+		err = relay.Say(c, relay.Request{})
+	}
+	if err != nil {
+		return nil, err
+	}
+	return relay.Accept(c)
+}
+
+// adopt takes on a host's terms. Only a standalone node may change what another one lent.
+func (n *Node) adopt(terms relay.Terms) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	needed := n.asked
+	if !terms.Lent {
+		needed = *n.terms.Load()
+	}
+	err := terms.Accept(needed)
+	if err == nil {
+		n.terms.Store(&terms)
+	}
+	return err
+}
+
+// askToYield has the host, if there is one, give way to a standalone node, which carries on its incarnation.
+func askToYield(addr netip.Addr, terms *relay.Terms) error {
+	c, err := relay.Call(addr)
+	if errors.Is(err, syscall.ECONNREFUSED) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer c.Close()
+	_ = c.SetDeadline(time.Now().Add(joinPatience))
+	theirs, err := relay.Hear[relay.Terms](c)
+	if err == nil {
+		err = relay.Say(c, relay.Request{TakeOver: terms})
+	}
+	var refusal yieldRefusal
+	if err == nil {
+		refusal, err = relay.Hear[yieldRefusal](c)
+	}
+	switch {
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return fmt.Errorf("%w, and does not answer", ErrTaken)
+	case err != nil:
+		return nil // it has gone by itself
+	case refusal.Settings:
+		return fmt.Errorf("%w: %s", relay.ErrSettings, refusal.Reason)
+	case refusal.Reason != "":
+		return fmt.Errorf("%w: %s", ErrTaken, refusal.Reason)
+	}
+	terms.Incarnation = theirs.Incarnation
+	return nil
+}
+
+// A yieldRefusal is empty if the host has given way.
+type yieldRefusal struct {
+	Reason   string
+	Settings bool
+}
+
+func (n *Node) whyNotYield(uid uint32, terms *relay.Terms) yieldRefusal {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	switch {
+	case n.standalones > 0:
+		return yieldRefusal{Reason: fmt.Sprintf("process %d is a standalone node already", os.Getpid())}
+	case !isTrusted(uid):
+		return yieldRefusal{Reason: fmt.Sprintf("process %d gives way only to its own user or root", os.Getpid())}
+	case terms.Accept(n.asked) != nil:
+		return yieldRefusal{Settings: true, Reason: fmt.Sprintf("the sockets of process %d need paths %v, allowed peers %v and TLS %v, with the same authorities",
+			os.Getpid(), n.asked.Paths, n.asked.Allow, n.asked.HasTLS())}
+	}
+	return yieldRefusal{}
+}

@@ -1,0 +1,367 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/inspect"
+	"github.com/weft-rdma/weft/internal/sock"
+	"github.com/weft-rdma/weft/internal/spin"
+	wire "github.com/weft-rdma/weft/internal/wire/rds"
+	"github.com/weft-rdma/weft/rds/internal/flow"
+	"github.com/weft-rdma/weft/rds/internal/session"
+)
+
+// As in Linux, only a connection dialled by the lower address carries data, so two that
+// start at the same moment need no tie-break. The higher address dials only to knock.
+//
+// A connection is replaced only by one that has got through its handshake. So a false
+// alarm costs nothing, and a peer whose process is stopped keeps the one that it has.
+
+const (
+	dialTimeout = 2500 * time.Millisecond // past the second retransmission of a SYN
+	knockWait   = 50 * time.Millisecond   // for the call back, at least
+	maxIncoming = 8
+
+	// Each route has this much of a head start on the next. With several, an attempt
+	// that hangs is joined by another, at doubling intervals, since TCP retries a SYN after a second.
+	headStart = 15 * time.Millisecond
+	overlap   = 50 * time.Millisecond
+
+	// Better routes than the one in use are tried this often.
+	probeEvery = 500 * time.Millisecond
+
+	// A higher Linux knocks only when a program sends, not for what it already
+	// holds, and may reset the first calls back. So it is dialled, though slowly,
+	// until it greets, with nothing to send: after a knock, and after a break.
+	redialAfterKnock = time.Minute
+	redialAfterLinux = time.Hour
+	slowestRedial    = 2 * time.Second
+
+	// A connection that lasted this long is redialled without a pause.
+	steadyAfter = 100 * time.Millisecond
+
+	// A guest's wish for a connection, and a peer's doubt of one, hold for this long.
+	wishTime = time.Second
+)
+
+var knocks = inspect.RDSCounters.New("conn_knock_received")
+
+var errSuperseded = errors.New("a new connection has taken its place")
+
+// seeker is a peer's search for a connection, or for a better one.
+type seeker struct {
+	seeking bool          // its goroutine runs
+	rethink chan struct{} // for that: something has changed
+
+	redialUntil time.Duration
+	wishedUntil time.Duration // by a guest
+	retryAt     time.Duration // after a connection that did not last
+	retry       flow.Backoff
+	knockedOn   route // and we have not dialled since
+	lastID      uint64
+
+	adoptedBy *host
+	adopted   uint64 // the serial number of the latest call that it took
+}
+
+func (p *peer) weDial() bool { return p.node.addr.Less(p.addr) }
+
+func (p *peer) isAwaited() bool { return p.session.WantsConnection() || clock.Now() < p.wishedUntil }
+
+// A need is why a peer is searching.
+type need uint8
+
+const (
+	content need = iota
+	unconnected
+	inDoubt  // the connection's path seems to have failed
+	detoured // it is not the best one
+)
+
+func (p *peer) need() need {
+	switch c := p.conn; {
+	case p.node.closing.Err() != nil || len(p.incoming) > 0:
+	case c == nil && (p.isAwaited() || clock.Now() < p.redialUntil):
+		return unconnected
+	case c == nil || c.cause != nil || c.host == nil:
+	case clock.Now() < c.doubtedUntil:
+		return inDoubt
+	case p.weDial() && routeOf(&c.Link) != (route{p.node.addr, p.addr}):
+		return detoured
+	}
+	return content
+}
+
+// start makes the peer look at what is wanted.
+func (p *peer) start() {
+	if p.seeking {
+		spin.Signal(p.rethink)
+	} else if p.need() != content {
+		p.seeking = true
+		p.node.goroutines.Go(p.seek)
+	}
+}
+
+func (p *peer) seek() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for p.need() != content {
+		if h := p.node.hosting(); h != nil {
+			p.search(h)
+			continue
+		}
+		if u := p.node.uplink.Load(); u != nil {
+			u.want(p.addr)
+		} else {
+			p.session.SetObstacle(p.node.whyNoPart())
+		}
+		p.pause(wishTime/4, nil)
+	}
+	p.seeking = false
+}
+
+// pause releases mu until d has passed, an attempt has ended, or there is something to rethink.
+func (p *peer) pause(d time.Duration, ended <-chan attempt) (a attempt) {
+	p.mu.Unlock()
+	defer p.mu.Lock()
+	select {
+	case a = <-ended:
+	case <-time.After(d):
+	case <-p.rethink:
+	case <-p.node.closing.Done():
+	}
+	return a
+}
+
+// A trial is the attempts on one route.
+type trial struct {
+	route
+	dueAt   time.Duration
+	running int
+	backoff flow.Backoff
+}
+
+// An attempt ends with a handshake that lacks only its commitment, or with an error.
+type attempt struct {
+	trial *trial
+	shake *handshake
+	err   error
+}
+
+// plan lists the routes to try, with the one in doubt left out.
+func (p *peer) plan(why need) (trials []*trial) {
+	routes, at := p.node.routesTo(p.addr), clock.Now()
+	switch why {
+	case unconnected:
+		at = max(at, p.retryAt)
+	case inDoubt:
+		routes = slices.DeleteFunc(routes, func(r route) bool { return r == routeOf(&p.conn.Link) })
+	default:
+		if i := slices.Index(routes, routeOf(&p.conn.Link)); i >= 0 {
+			routes = routes[:i]
+		}
+		at += probeEvery
+	}
+	for i, r := range routes {
+		trials = append(trials, &trial{route: r, dueAt: at + time.Duration(i)*headStart})
+	}
+	return trials
+}
+
+// search dials until it has a connection, or the need changes.
+func (p *peer) search(h *host) {
+	ctx, cancel := context.WithCancel(h.ending)
+	defer cancel()
+	why, conn, ended := p.need(), p.conn, make(chan attempt)
+	trials := p.plan(why)
+	for ctx.Err() == nil && p.need() == why && p.conn == conn {
+		now := clock.Now()
+		if why == unconnected {
+			trials = include(trials, now, p.node.routesTo(p.addr)...) // a guest may have told of more
+		}
+		if p.knockedOn != (route{}) {
+			trials = include(trials, now, p.knockedOn)
+			trials[slices.IndexFunc(trials, func(t *trial) bool { return t.route == p.knockedOn })].dueAt = now
+			p.knockedOn = route{}
+		}
+		wakeAt := now + flow.MaxRetryDelay
+		for _, t := range trials {
+			if t.running == 0 && why != detoured && p.isAwaited() {
+				t.dueAt = min(t.dueAt, now+flow.MaxRetryDelay)
+			}
+			if now >= t.dueAt {
+				p.launch(ctx, t, ended)
+				t.dueAt = t.nextAttempt(now, why, len(trials))
+			}
+			wakeAt = min(wakeAt, t.dueAt)
+		}
+		if a := p.pause(wakeAt-now, ended); a.trial != nil {
+			p.conclude(a, why, ctx.Err() == nil && p.need() == why && p.conn == conn)
+		}
+	}
+}
+
+func include(trials []*trial, now time.Duration, routes ...route) []*trial {
+	for _, r := range routes {
+		if !slices.ContainsFunc(trials, func(t *trial) bool { return t.route == r }) {
+			trials = append(trials, &trial{route: r, dueAt: now})
+		}
+	}
+	return trials
+}
+
+// nextAttempt returns when to try again even if the attempts that are running have not ended.
+func (t *trial) nextAttempt(now time.Duration, why need, routes int) time.Duration {
+	switch {
+	case why == detoured:
+		return now + probeEvery
+	case why == unconnected && routes == 1:
+		return session.Never
+	}
+	return now + overlap<<min(t.running-1, 8)
+}
+
+func (p *peer) launch(ctx context.Context, t *trial, ended chan<- attempt) {
+	t.running++
+	id := p.lastID
+	if p.weDial() {
+		id = rand.Uint64() | 1
+	}
+	p.node.goroutines.Go(func() {
+		shake, err := p.dial(ctx, t.route, id)
+		select {
+		case ended <- attempt{t, shake, err}:
+		case <-ctx.Done():
+			if shake != nil {
+				shake.close()
+			}
+		}
+	})
+}
+
+func (p *peer) conclude(a attempt, why need, stillWanted bool) {
+	t, err := a.trial, a.err
+	t.running--
+	if err == nil && stillWanted {
+		if err = a.shake.commit(); err == nil {
+			err = p.adopt(a.shake)
+		}
+	}
+	if a.shake != nil {
+		a.shake.close()
+	}
+	if err == nil || !stillWanted {
+		return
+	}
+	p.node.log.Debug("no connection yet", "peer", p.addr, "from", t.local, "to", t.remote, "cause", err)
+	switch now := clock.Now(); {
+	case why == detoured:
+	case p.weDial():
+		t.dueAt = min(t.dueAt, now+t.backoff.Next(slowestRedial))
+	default:
+		t.dueAt = min(t.dueAt, now+max(t.backoff.Next(flow.MaxRetryDelay), knockWait))
+	}
+	if why == unconnected {
+		p.setObstacle(err)
+	}
+}
+
+// dial returns a handshake, unless it fails or is only a knock. It needs no lock.
+func (p *peer) dial(ctx context.Context, r route, id uint64) (*handshake, error) {
+	n, to := p.node, netip.AddrPortFrom(r.remote, wire.Port)
+	dialling, cancel := context.WithTimeout(ctx, dialTimeout)
+	raw, err := sock.DialTCP(dialling, r.local, to)
+	if cancel(); errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
+		return nil, fmt.Errorf("no answer from TCP %v", to) // not wrapped: it would pass for the caller's own deadline
+	} else if err != nil {
+		return nil, err
+	}
+	shake, err := n.greet(ctx, raw, true)
+	switch {
+	case err == nil && !shake.Linux:
+		err = shake.introduce(p.addr, id)
+	case err == nil && r != (route{n.addr, p.addr}):
+		err = fmt.Errorf("%v is not Weft, and so has no paths", to)
+	}
+	if err == nil && p.weDial() {
+		return shake, nil
+	}
+	shake.close()
+	if !p.weDial() && (err == nil || errors.Is(err, errHungUp)) {
+		err = fmt.Errorf("the peer takes connections but has not dialled back; let it allow and reach TCP %v", netip.AddrPortFrom(r.local, wire.Port))
+	}
+	return nil, err
+}
+
+// adopt makes a new connection the next, once the current one has been read to its end.
+func (p *peer) adopt(shake *handshake) error {
+	if p.node.hosting() == nil {
+		return errNodeClosed
+	}
+	l, err := shake.finish()
+	if err != nil {
+		return err
+	}
+	if len(p.incoming) == maxIncoming {
+		p.incoming[0].tcp.Abort()
+		p.incoming = p.incoming[1:]
+	}
+	p.incoming = append(p.incoming, l)
+	p.conn.cut(errSuperseded)
+	p.rouse()
+	p.start()
+	return nil
+}
+
+// knocked follows a call from a higher address, with its handshake if it got through one.
+func (n *Node) knocked(addr netip.Addr, l *link) error {
+	p, err := n.lockPeer(addr)
+	if err != nil {
+		return err
+	}
+	defer p.mu.Unlock()
+	knocks.Add(1)
+	now, on := clock.Now(), route{n.addr, addr}
+	if l != nil {
+		on = routeOf(&l.Link)
+	}
+	switch c := p.conn; {
+	case c == nil || c.cause != nil:
+		p.knockedOn = on
+	case l != nil && !l.Linux && l.id == c.id:
+		p.knockedOn, c.doubtedUntil = on, now+wishTime
+	default:
+		// The peer knows nothing of our connection, or did not when it called. Test it.
+		p.session.Heartbeat()
+		p.checkAt = min(p.checkAt, now+c.healthEvery())
+	}
+	p.redialUntil = max(p.redialUntil, now+redialAfterKnock)
+	p.start()
+	p.settle()
+	return nil
+}
+
+// planRedial follows the end of a connection.
+func (p *peer) planRedial(c *conn) {
+	now := clock.Now()
+	p.redialUntil, p.retryAt = 0, now // Weft knocks for as long as it needs to
+	if p.weDial() && c.Linux && c.host != nil {
+		p.redialUntil = now + redialAfterLinux
+	}
+	switch {
+	case now-c.since >= steadyAfter:
+		p.retry = flow.Backoff{}
+	case p.weDial():
+		p.retryAt += p.retry.Next(slowestRedial)
+	default:
+		p.retryAt += p.retry.Next(flow.MaxRetryDelay)
+	}
+}

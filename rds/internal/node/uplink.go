@@ -1,0 +1,309 @@
+package node
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/sock"
+	wire "github.com/weft-rdma/weft/internal/wire/rds"
+	"github.com/weft-rdma/weft/rds/internal/inbox"
+	"github.com/weft-rdma/weft/rds/internal/relay"
+	"github.com/weft-rdma/weft/rds/internal/session"
+)
+
+var errHostGone = errors.New("the process that hosted this address's node has gone")
+
+// An uplink is one term of this process as a guest. All but its pipe is guarded by readMu.
+type uplink struct {
+	source
+	pipe    *relay.Pipe
+	over    chan struct{}
+	handler func(relay.Message) error
+	conns   map[uint32]*conn // nil once the term is over
+
+	offer  *session.Offer // during a read
+	locked *conn          // whose peer's lock is held, across consecutive messages
+
+	// A datagram from Linux.
+	from     netip.AddrPort
+	assembly inbox.Assembly
+	filled   int
+}
+
+// serveAsGuest returns once the host has gone, or the node has closed.
+func (n *Node) serveAsGuest(pipe *relay.Pipe) {
+	u := &uplink{pipe: pipe, over: make(chan struct{}), conns: map[uint32]*conn{}}
+	u.init(n, pipe.FD(), u)
+	u.handler = u.handle
+	n.mu.Lock()
+	n.uplink.Store(u)
+	for port, in := range n.ports {
+		pipe.Send(relay.Bind, uint32(port))
+		u.tellCongestion(port, in)
+	}
+	n.tellPaths(pipe)
+	n.setObstacle(nil)
+	n.mu.Unlock()
+	n.log.Debug("attached to the address's node")
+	n.polling.watch(&u.source)
+	n.eachPeer((*peer).start)
+
+	select {
+	case <-u.over:
+	case <-n.closing.Done():
+		n.awaitOutput()
+		u.readMu.Lock()
+		defer u.readMu.Unlock()
+		u.abandon(errNodeClosed)
+	}
+}
+
+// awaitOutput gives a guest's frames a moment to reach its pipe's ring, where they outlast it.
+func (n *Node) awaitOutput() {
+	var busy []*peer
+	n.eachPeer(func(p *peer) { busy = append(busy, p) })
+	sent := func() bool {
+		for ; len(busy) > 0; busy = busy[1:] {
+			if busy[0].hasControlOutput() {
+				return false
+			}
+		}
+		u := n.uplink.Load()
+		return u == nil || u.pipe.Backlog() == 0
+	}
+	if !sent() {
+		n.RelyOnPoller(func() { awaitBriefly(sent) })
+	}
+}
+
+func (p *peer) hasControlOutput() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.conn != nil && (p.writing || p.session.HasControlOutput())
+}
+
+func (u *uplink) want(peer netip.Addr) { u.pipe.SendValue(relay.Want, 0, peer) }
+
+func (u *uplink) tellCongestion(port uint16, in *inbox.Inbox) {
+	if in != nil && in.Congested() {
+		u.pipe.Send(relay.Congested, uint32(port))
+	} else {
+		u.pipe.Send(relay.Cleared, uint32(port))
+	}
+}
+
+// writeToHost passes on as much as the channel has credit for.
+func (c *conn) writeToHost(v sock.Vector, credit int) (n int) {
+	for i := range v {
+		b := v.Segment(i)
+		b = b[:max(min(len(b), credit-n), 0)]
+		c.parts, n = append(c.parts, b), n+len(b)
+	}
+	c.uplink.pipe.Send(relay.Frames, c.channel, c.parts...)
+	clear(c.parts)
+	c.parts = c.parts[:0]
+	return n
+}
+
+// isWatchable implements [reader].
+func (u *uplink) isWatchable() bool { return u.conns == nil || u.pipe.Sleep() }
+
+// abandon implements [reader].
+func (u *uplink) abandon(cause error) {
+	if u.conns == nil {
+		return
+	}
+	n := u.node
+	n.mu.Lock()
+	n.uplink.Store(nil)
+	n.mu.Unlock()
+	n.polling.forget(&u.source)
+	for id := range u.conns {
+		u.down(id, cause)
+	}
+	u.conns = nil
+	u.assembly.Discard()
+	u.pipe.Close()
+	close(u.over)
+}
+
+// read implements [reader].
+func (u *uplink) read(offer *session.Offer, ready bool) bool {
+	if u.conns == nil {
+		return false
+	}
+	gone := ready && u.pipe.Answer() != nil
+	u.offer = offer
+	got, err := u.pipe.Receive(u.handler)
+	u.unlock()
+	u.offer = nil
+	if err != nil {
+		u.node.log.Warn("leaving the address's node", "cause", err)
+		u.abandon(err)
+	} else if gone {
+		u.abandon(errHostGone)
+	}
+	return got
+}
+
+// lock returns a channel's connection with its peer's lock held until unlock, or nil.
+func (u *uplink) lock(id uint32) *conn {
+	if u.locked == nil || u.locked.channel != id {
+		u.unlock()
+		if u.locked = u.conns[id]; u.locked != nil {
+			u.locked.peer.mu.Lock()
+		}
+	}
+	return u.locked
+}
+
+func (u *uplink) unlock() {
+	if c := u.locked; c != nil {
+		p := c.peer
+		p.session.Withdraw()
+		p.burst.Heard()
+		p.settle()
+		p.mu.Unlock()
+		u.locked = nil
+	}
+}
+
+func (u *uplink) handle(m relay.Message) error {
+	switch m.Kind {
+	case relay.Frames, relay.Credit, relay.Missed, relay.Silent:
+		if c := u.lock(m.ID); c != nil {
+			c.handle(m, u.offer)
+		}
+		return nil
+	}
+	u.unlock()
+	switch m.Kind {
+	case relay.Up:
+		return u.up(m)
+	case relay.Down:
+		u.down(m.ID, errors.New(string(m.Payload)))
+	case relay.Obstacle:
+		var trouble relay.Trouble
+		if err := m.Decode(&trouble); err != nil {
+			return err
+		}
+		if p, err := u.node.lockPeer(trouble.Peer); err == nil {
+			p.session.SetObstacle(errors.New(trouble.Cause))
+			p.mu.Unlock()
+		}
+	case relay.Paths:
+		var told relay.PeerPaths
+		if err := m.Decode(&told); err != nil {
+			return err
+		}
+		u.node.learnPaths(told.Peer, told.Paths)
+	case relay.Datagram, relay.Body:
+		return u.fromLinux(m)
+	case relay.Yield:
+		u.node.yield()
+	default:
+		return fmt.Errorf("%w of kind %d", relay.ErrMalformed, m.Kind)
+	}
+	return nil
+}
+
+// handle takes a message about a guest's connection, with its peer's lock held.
+func (c *conn) handle(m relay.Message, offer *session.Offer) {
+	p := c.peer
+	switch {
+	case m.Kind == relay.Credit:
+		if c.credit += m.Number(); p.blocked {
+			p.blocked = false
+			p.session.Hasten()
+		}
+	case m.Kind == relay.Missed:
+		p.session.Missed()
+	case m.Kind == relay.Silent:
+		c.silenceHeardAt = clock.Now()
+		p.contact = c.silenceHeardAt - time.Duration(m.Number())*time.Millisecond
+	case c.cause == nil:
+		if err := p.session.Input(clock.Now(), m.Payload, offer); err != nil {
+			p.node.log.Warn("dropping the connection", "peer", p.addr, "cause", err)
+			c.cut(err)
+		}
+	}
+}
+
+// up checks the peer's certificates again, since this process may ask more of them than the host does.
+func (u *uplink) up(m relay.Message) error {
+	c := &conn{uplink: u, channel: m.ID, credit: session.ChannelWindow}
+	if err := m.Decode(&c.Link); err != nil {
+		return err
+	}
+	distrust := u.node.identity.Load().Verify(c.Peer, c.Chain)
+	p, err := u.node.lockPeer(c.Peer)
+	if err != nil {
+		return nil // it has no flows there, and can take none
+	}
+	defer p.mu.Unlock()
+	switch {
+	case p.conn != nil:
+		return fmt.Errorf("%w: a second channel to %v", relay.ErrMalformed, c.Peer)
+	case distrust != nil:
+		p.session.SetObstacle(distrust)
+		return nil
+	}
+	u.conns[m.ID] = c
+	p.connect(c)
+	p.rouse()
+	p.settle()
+	return nil
+}
+
+// reverify follows the first certificate of a guest that has had none.
+func (p *peer) reverify() {
+	if c := p.conn; c != nil {
+		if err := p.node.identity.Load().Verify(p.addr, c.Chain); err != nil {
+			c.cut(err)
+			p.blocked, c.credit = true, -session.ChannelWindow // nothing more may go there
+		}
+	}
+}
+
+func (u *uplink) down(id uint32, cause error) {
+	c := u.conns[id]
+	if c == nil {
+		return
+	}
+	delete(u.conns, id)
+	p := c.peer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if c.finished = true; c.cause == nil {
+		c.cause = cause
+	}
+	p.disconnect(c)
+	p.rouse()
+}
+
+func (u *uplink) fromLinux(m relay.Message) error {
+	if m.Kind == relay.Datagram {
+		if len(m.Payload) < 4 || m.Number() > wire.MaxPayload || u.from.UnmarshalBinary(m.Payload[4:]) != nil {
+			return relay.ErrMalformed
+		}
+		u.assembly.Discard()
+		u.assembly, u.filled = inbox.NewAssembly(m.Number()), 0
+	} else if u.assembly.Exists() {
+		u.filled += copy(u.assembly.Payload()[u.filled:], m.Payload)
+	}
+	if !u.assembly.Exists() || u.filled < len(u.assembly.Payload()) {
+		return nil
+	}
+	defer u.assembly.Discard()
+	if in := u.node.inbox(uint16(m.ID)); in != nil {
+		in.Mu.Lock()
+		defer in.Mu.Unlock()
+		if !in.Closed() {
+			in.Adopt(u.from, 0, &u.assembly)
+		}
+	}
+	return nil
+}
