@@ -35,11 +35,17 @@ func (s *Stress) bindTasks(local, peer netip.Addr) error {
 		mode = requestNever
 	}
 	for i := range int(o.Tasks) {
-		conn, err := socketConfig(o, s.cfg.Timeout).Listen(taskAddr(local, o, i).String())
+		conn, err := socketConfig(o, s.cfg).Listen(taskAddr(local, o, i).String())
 		if err != nil {
 			return err
 		}
-		s.tasks = append(s.tasks, newTask(conn, peer, o, want, mode))
+		t := newTask(conn, peer, o, want, mode)
+		s.tasks = append(s.tasks, t)
+		if hasRDMA(o) {
+			if err := t.enableRDMA(o); err != nil {
+				return err
+			}
+		}
 	}
 	return nil
 }
@@ -54,19 +60,34 @@ func (s *Stress) close() {
 	}
 }
 
+// discard closes a run whose routines have not started.
+func (s *Stress) discard() {
+	s.close()
+	s.freeBuffers()
+}
+
+func (s *Stress) freeBuffers() {
+	for _, t := range s.tasks {
+		if t.rdma != nil {
+			_ = rds.Free(t.rdma.memory) // fails only while a stopped peer is in the middle of a copy
+		}
+	}
+}
+
 // Run exchanges datagrams until the agreed time is up, ctx ends or the peer
 // stops, and then waits for the outstanding acks. It calls report about once a
 // second. The error is nil only if no datagram was lost, repeated, reordered or
 // corrupted and the peer stayed to the end; the result holds in either case.
 func (s *Stress) Run(ctx context.Context, report func(*StressSample)) (*StressResult, error) {
 	sup := newSupervisor(s, report)
+	sup.extendWriteDeadlines()
 	routinesCtx, stopRoutines := context.WithCancel(context.WithoutCancel(ctx))
 	var routines sync.WaitGroup
 	for _, t := range s.tasks {
-		for _, routine := range []func(context.Context) error{t.routineReceive, t.routineRetry, t.routineMonitor} {
+		for _, routine := range t.routines() {
 			routines.Go(func() {
 				err := routine(routinesCtx)
-				if _, undelivered := errors.AsType[*rds.DeliveryError](err); undelivered {
+				if mayBePeersFailure(err) {
 					// A peer that fails closes its sockets, and its reason is the better one to report.
 					sleep(routinesCtx, 200*time.Millisecond)
 				}
@@ -90,10 +111,20 @@ func (s *Stress) Run(ctx context.Context, report func(*StressSample)) (*StressRe
 	stopRoutines()
 	s.close()
 	routines.Wait()
+	s.freeBuffers()
 	for _, t := range s.tasks {
 		sup.result.Checked += t.checked
+		if t.rdma != nil {
+			sup.result.RDMA.add(t.rdma.totals)
+		}
 	}
 	return &sup.result, err
+}
+
+func mayBePeersFailure(err error) bool {
+	_, undelivered := errors.AsType[*rds.DeliveryError](err)
+	_, untransferred := errors.AsType[*rds.TransferError](err)
+	return undelivered || untransferred
 }
 
 // offer reports whether value was taken before ctx ended.

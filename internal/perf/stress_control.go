@@ -30,11 +30,11 @@ func (c *control) propose(o stress.Options) error {
 	}
 	answer, err := c.in.ReadByte()
 	if err != nil {
-		return fmt.Errorf("the passive end did not take the options: %w", err)
+		return fmt.Errorf("the passive end did not take the options, or its --allow leaves this end out: %w", err)
 	}
 	switch stress.Greeting(answer) {
 	case stress.GreetOracle, stress.GreetWeftActive:
-		return nil
+		return c.checkPeerCarries(o)
 	case stress.GreetWeftPassive:
 		c.weft = true
 	default:
@@ -45,6 +45,14 @@ func (c *control) propose(o stress.Options) error {
 		return fmt.Errorf("the passive end refused the run: %s", notice.Text)
 	}
 	return err
+}
+
+// checkPeerCarries spares a run that could only fail at its first cookie.
+func (c *control) checkPeerCarries(o stress.Options) error {
+	if hasRDMA(o) && !c.weft {
+		return errors.New("the peer is Oracle's rds-stress, and Linux's RDS has no RDMA over TCP; leave -D out, or run Weft at both ends")
+	}
+	return nil
 }
 
 // readProposal starts the passive end's half of the handshake.

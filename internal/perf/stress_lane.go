@@ -2,11 +2,13 @@ package perf
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"net/netip"
 	"time"
 
 	"github.com/weft-rdma/weft/internal/wire/stress"
+	"github.com/weft-rdma/weft/rds"
 )
 
 // A lane is one task's conversation with one task of the peer. It does no I/O.
@@ -21,6 +23,8 @@ type lane struct {
 	heard     bool
 	heardAt   time.Duration
 	congested bool // until the congestion monitor says otherwise
+
+	rdma *rdmaLane // nil in a run without transfers
 }
 
 // A window is a run of consecutive slots in a ring.
@@ -66,7 +70,7 @@ func (s *shape) size(op stress.Op) int {
 }
 
 // accept checks that datagram is exactly the one that must come next, and returns its operation and slot.
-func (l *lane) accept(datagram []byte, want *shape) (op stress.Op, slot int, err error) {
+func (l *lane) accept(datagram []byte, cookie rds.Cookie, want *shape) (op stress.Op, slot int, err error) {
 	if len(datagram) < len(l.awaited) {
 		return 0, 0, fmt.Errorf("%d bytes are too few for a header", len(datagram))
 	}
@@ -77,6 +81,9 @@ func (l *lane) accept(datagram []byte, want *shape) (op stress.Op, slot int, err
 		op, slot, unexpected = stress.OpAck, l.ours.oldest, l.ours.length == 0
 	}
 	stress.Restamp(l.awaited, l.receiveSeq, uint16(slot), op)
+	if l.rdma != nil {
+		l.rdma.expected(op, slot, header, cookie).Stamp(l.awaited)
+	}
 	switch {
 	case !bytes.Equal(header, l.awaited):
 		return 0, 0, l.headerError(header)
@@ -86,6 +93,8 @@ func (l *lane) accept(datagram []byte, want *shape) (op stress.Op, slot int, err
 		return 0, 0, fmt.Errorf("the %v has %d bytes instead of %d", op, len(datagram), want.size(op))
 	case want.pattern != nil && !bytes.Equal(payload, want.pattern[:len(payload)]):
 		return 0, 0, corruption("payload", payload, want.pattern)
+	case l.rdma != nil && op == stress.OpRequest && cookie == 0:
+		return 0, 0, errors.New("the request came without its cookie")
 	}
 	l.receiveSeq++
 	if op == stress.OpAck {

@@ -39,17 +39,17 @@ func TestLaneAcceptsOnlyTheNextDatagram(t *testing.T) {
 		l := newLane(local, remote, 2)
 		last := len(datagrams) - 1
 		for _, good := range datagrams[:last] {
-			if _, _, err := l.accept(good, want); err != nil {
+			if _, _, err := l.accept(good, 0, want); err != nil {
 				t.Errorf("%s: too early: %v", problem, err)
 			}
 		}
-		_, _, err := l.accept(datagrams[last], want)
+		_, _, err := l.accept(datagrams[last], 0, want)
 		wantError(t, err, problem)
 	}
 	for i := range first {
 		l := newLane(local, remote, 2)
 		first[i] ^= 0x10
-		if _, _, err := l.accept(first, want); err == nil {
+		if _, _, err := l.accept(first, 0, want); err == nil {
 			t.Errorf("a flipped bit in byte %d passed", i)
 		}
 		first[i] ^= 0x10

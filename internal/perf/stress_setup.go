@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/weft-rdma/weft/internal/wire/stress"
+	"github.com/weft-rdma/weft/rds"
 )
 
 // proposalTimeout bounds how long a silent client can keep a passive end from the real one.
@@ -22,12 +24,23 @@ type StressConfig struct {
 	ConnectRetries uint
 	// MeasureCPU fills in [StressSample.CPUPercent].
 	MeasureCPU bool
+	// Socket is the tasks' configuration, but for its buffers and timeout.
+	// Its Allow also limits the control connection.
+	Socket rds.Config
+}
+
+// Allows reports whether a run may have peer as its other end.
+func (cfg StressConfig) Allows(peer netip.Addr) bool {
+	return len(cfg.Socket.Allow) == 0 || slices.ContainsFunc(cfg.Socket.Allow, func(p netip.Prefix) bool { return p.Contains(peer) })
 }
 
 // DialStress agrees on a run with the passive end that o names.
 func DialStress(ctx context.Context, o stress.Options, cfg StressConfig) (*Stress, error) {
 	if err := checkOptions(o); err != nil {
 		return nil, err
+	}
+	if !cfg.Allows(o.Passive) {
+		return nil, fmt.Errorf("--allow does not admit the passive end, %v", o.Passive)
 	}
 	conn, err := dialControl(ctx, o, cfg)
 	if err != nil {
@@ -38,7 +51,7 @@ func DialStress(ctx context.Context, o stress.Options, cfg StressConfig) (*Stres
 		err = bounded(ctx, conn, cfg.Timeout, func() error { return s.control.propose(o) })
 	}
 	if err != nil {
-		s.close()
+		s.discard()
 		return nil, err
 	}
 	return s, nil
@@ -110,16 +123,20 @@ func (l *StressListener) Accept(ctx context.Context, approve func(stress.Options
 		err = approve(s.Options)
 	}
 	if err == nil {
+		err = s.control.checkPeerCarries(s.Options)
+	}
+	if err == nil {
 		err = s.bindTasks(l.host, peer)
 	}
 	if err = errors.Join(err, s.control.answer(err)); err != nil {
-		s.close()
+		s.discard()
 		return nil, fmt.Errorf("refused the run from %v: %w", peer, err)
 	}
 	return s, nil
 }
 
-// awaitProposal passes over connections that send no whole proposal, such as a script's check of the port.
+// awaitProposal passes over connections that send no whole proposal, such as a script's
+// check of the port, and those from addresses that are not allowed.
 func (l *StressListener) awaitProposal(ctx context.Context) (*Stress, error) {
 	defer l.Close()
 	defer context.AfterFunc(ctx, l.Close)()
@@ -132,7 +149,7 @@ func (l *StressListener) awaitProposal(ctx context.Context) (*Stress, error) {
 			return nil, fmt.Errorf("waiting for an active end: %w", err)
 		}
 		s := &Stress{cfg: l.cfg, control: newControl(conn)}
-		if bounded(ctx, conn, proposalTimeout, func() (err error) {
+		if l.cfg.Allows(tcpAddrPort(conn.RemoteAddr()).Addr()) && bounded(ctx, conn, proposalTimeout, func() (err error) {
 			s.Options, err = s.control.readProposal(stress.FamilyOf(l.host))
 			return err
 		}) == nil {

@@ -30,7 +30,8 @@ const (
 	warmingUp
 	measuring
 	draining // no new requests; some of ours await their acks
-	drained  // the peer's may still do
+	drained  // the peer's may still do, and our transfers may be under way
+	settled  // the peer's transfers may be
 	finished
 )
 
@@ -49,7 +50,7 @@ type supervisor struct {
 
 	phase                           phase
 	startedAt, enteredAt, sampledAt time.Duration
-	peerDrained                     bool
+	peerDrained, peerSettled        bool
 	cpu                             CPUMeter
 	result                          StressResult
 }
@@ -60,6 +61,7 @@ func newSupervisor(s *Stress, report func(*StressSample)) *supervisor {
 		Stress: s, report: report, taskErrors: make(chan error), fromPeer: make(chan controlEvent),
 		startedAt: now, enteredAt: now, sampledAt: now,
 		peerDrained: !s.control.weft, // Oracle's tool never says
+		peerSettled: !hasRDMA(s.Options),
 	}
 }
 
@@ -97,6 +99,7 @@ func (s *supervisor) tick() error {
 	if err := s.checkSilence(); err != nil {
 		return err
 	}
+	s.extendWriteDeadlines()
 	inPhase := clock.Now() - s.enteredAt
 	switch s.phase {
 	case connecting:
@@ -124,15 +127,41 @@ func (s *supervisor) tick() error {
 			s.control.notify(stress.Notice{Kind: stress.Drained})
 			s.enter(drained)
 		}
-	case drained:
-		if s.peerDrained {
-			s.enter(finished)
-		} else if inPhase > s.cfg.Timeout {
+	case drained, settled:
+		if !s.conclude() && inPhase > s.cfg.Timeout {
 			return fmt.Errorf("the peer did not confirm the end of the run within %v", s.cfg.Timeout)
 		}
 	case finished:
 	}
 	return nil
+}
+
+// conclude moves on from the last two phases if it can. A Read is checked after its
+// ack has gone, so only a further notice tells the peer that the last ones were right.
+func (s *supervisor) conclude() (moved bool) {
+	_, transferring := s.findLane(func(l *lane) bool { return l.rdma != nil && l.rdma.underWay > 0 })
+	switch {
+	case !s.peerDrained || transferring:
+		return false
+	case s.phase == drained && hasRDMA(s.Options):
+		s.control.notify(stress.Notice{Kind: stress.Settled})
+		s.enter(settled)
+	case s.peerSettled:
+		s.enter(finished)
+	default:
+		return false
+	}
+	return true
+}
+
+// extendWriteDeadlines bounds the calls of RDMA, which may wait. One that does
+// holds its task's lock, and so keeps the supervisor from coming here again.
+func (s *supervisor) extendWriteDeadlines() {
+	if hasRDMA(s.Options) {
+		for _, t := range s.tasks {
+			_ = t.conn.SetWriteDeadline(time.Now().Add(sampleInterval).Add(s.cfg.Timeout))
+		}
+	}
 }
 
 func (s *supervisor) runTime() time.Duration { return time.Duration(s.Options.Seconds) * time.Second }
@@ -199,6 +228,9 @@ func (s *supervisor) hear(event controlEvent) error {
 	case s.control.weft && event.notice.Kind == stress.Drained:
 		s.peerDrained = true
 		return s.stop()
+	case s.control.weft && event.notice.Kind == stress.Settled:
+		s.peerSettled = true
+		return nil
 	case s.control.weft && event.notice.Kind == stress.Failed:
 		return fmt.Errorf("the peer failed: %s", event.notice.Text)
 	}
@@ -207,7 +239,7 @@ func (s *supervisor) hear(event controlEvent) error {
 
 func (s *supervisor) hearClosing(cause error) error {
 	switch {
-	case s.phase == drained && s.peerDrained:
+	case s.phase >= drained && s.peerDrained && s.peerSettled:
 		return nil
 	case !errors.Is(cause, io.EOF):
 		return fmt.Errorf("the peer went away in mid-run: %w", cause)

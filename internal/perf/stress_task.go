@@ -22,7 +22,8 @@ const (
 )
 
 // A task is one RDS socket that converses with every task of the peer.
-// It never blocks in a send, so one congested lane does not hold up the others.
+// A plain send never blocks, so one congested lane does not hold up the others.
+// Those of RDMA could, but the sockets' buffers have room for all that is in flight.
 type task struct {
 	conn    *rds.Conn
 	shape   *shape
@@ -38,6 +39,7 @@ type task struct {
 	sample    StressSample
 	checked   uint64
 	retryIdle bool
+	rdma      *rdmaTask // nil in a run without transfers
 }
 
 // A requestMode says whether a task sends requests of its own. It acknowledges the peer's in any case.
@@ -66,6 +68,14 @@ func newTask(conn *rds.Conn, peer netip.Addr, o stress.Options, want *shape, mod
 		t.lanes = append(t.lanes, newLane(conn.LocalAddrPort(), taskAddr(peer, o, i), int(o.Depth)))
 	}
 	return t
+}
+
+func (t *task) routines() []func(context.Context) error {
+	routines := []func(context.Context) error{t.routineReceive, t.routineRetry, t.routineMonitor}
+	if t.rdma != nil {
+		routines = append(routines, t.routineComplete)
+	}
+	return routines
 }
 
 // routineReceive does the task's work: it checks what arrives and sends what that allows.
@@ -118,7 +128,10 @@ func (t *task) handle(batch []rds.Message) error {
 		if l == nil {
 			continue
 		}
-		op, slot, err := l.accept(m.Buf[:m.N], t.shape)
+		op, slot, err := l.accept(m.Buf[:m.N], m.Cookie, t.shape)
+		if err == nil && l.rdma != nil {
+			err = t.acceptRDMA(l, op, slot, m)
+		}
 		if err != nil {
 			return fmt.Errorf("datagram from %v to %v: %w", m.Addr, t.conn.LocalAddrPort(), err)
 		}
@@ -163,7 +176,10 @@ func (t *task) resume(clearedGroups uint64) error {
 
 // pump sends the acks that a lane owes, then as many requests as its depth allows.
 func (t *task) pump(l *lane) error {
-	for l.theirs.length > 0 {
+	if err := t.startUnfencedReads(l); err != nil {
+		return err
+	}
+	for l.theirs.length > 0 && (l.rdma == nil || l.rdma.canAck(l.theirs.oldest)) {
 		if sent, err := t.send(l, stress.OpAck, l.theirs.oldest); !sent {
 			return err
 		}
@@ -195,7 +211,15 @@ func (t *task) send(l *lane, op stress.Op, slot int) (sent bool, err error) {
 	datagram := t.datagram[:t.shape.size(op)]
 	copy(datagram, l.outgoing)
 	stress.Restamp(datagram, l.sendSeq, uint16(slot), op)
-	switch _, err := t.conn.TryWrite(datagram, l.dst); {
+	switch {
+	case l.rdma == nil:
+		_, err = t.conn.TryWrite(datagram, l.dst)
+	case op == stress.OpRequest:
+		err = t.sendWithCookie(l, slot, datagram)
+	default:
+		err = t.sendAfterTransfer(l, slot, datagram)
+	}
+	switch {
 	case err == nil:
 		l.sendSeq++
 		t.sample.Bytes += uint64(len(datagram))

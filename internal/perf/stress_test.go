@@ -55,6 +55,7 @@ func startPassive(t *testing.T, cfg StressConfig) (stress.Options, <-chan outcom
 	return stress.Options{
 		Passive: listener.Addr().Addr(), Port: listener.Addr().Port(), Active: randomLoopback(),
 		Tasks: 1, Depth: 1, RequestSize: 1024, AckSize: 100, Verify: true, CongestionMonitor: true,
+		RDMA: stress.DefaultRDMAOptions(),
 	}, done
 }
 
@@ -187,7 +188,7 @@ func TestPassiveEndRefusesBadOptions(t *testing.T) {
 		"depth (-d) is 0":          func(o *stress.Options) { o.Depth = 0 },
 		"tasks (-t) is 65535":      func(o *stress.Options) { o.Tasks = math.MaxUint16 },
 		"would be in flight":       func(o *stress.Options) { o.Tasks, o.Depth = maxTasks, maxDepth },
-		"RDMA":                     func(o *stress.Options) { o.RDMASize = 4096 },
+		"has no RDMA over TCP":     func(o *stress.Options) { o.RDMA.Size = 4096 },
 		"as the active end":        func(o *stress.Options) { o.Active = o.Active.Next() },
 		"as the passive end":       func(o *stress.Options) { o.Port++ },
 	} {
@@ -206,6 +207,18 @@ func TestPassiveEndOutlastsAPortCheck(t *testing.T) {
 	o, passive := startPassive(t, patient)
 	_ = must(net.Dial("tcp", netip.AddrPortFrom(o.Passive, o.Port).String()))(t).Close()
 	_ = dialAsOracle(t, o, rds.Config{}).control.Close()
+	wantError(t, (<-passive).err, "went away")
+}
+
+func TestPassiveEndOutlastsAPeerThatIsNotAllowed(t *testing.T) {
+	t.Parallel()
+	allowed, cfg := randomLoopback(), patient
+	cfg.Socket.Allow = []netip.Prefix{netip.PrefixFrom(allowed, 32)}
+	o, passive := startPassive(t, cfg)
+	_, err := DialStress(t.Context(), o, patient)
+	wantError(t, err, "--allow leaves this end out")
+	o.Active = allowed
+	must(DialStress(t.Context(), o, patient))(t).discard()
 	wantError(t, (<-passive).err, "went away")
 }
 

@@ -43,13 +43,14 @@ func (f Family) HeaderLen() int {
 	return headerLen6
 }
 
-// A Header starts every datagram. The fields that describe RDMA and
-// asynchronous sends are written as zero and not decoded.
+// A Header starts every datagram. The fields that describe asynchronous
+// sends are written as zero and not decoded.
 type Header struct {
 	Seq      uint32 // per pair of tasks and direction; requests and acks share it
 	From, To netip.AddrPort
 	Index    uint16 // the request's slot, modulo the depth
 	Op       Op
+	RDMA     RDMA
 }
 
 // ParseHeader decodes the header that starts b. The returned payload aliases b.
@@ -68,6 +69,7 @@ func ParseHeader(b []byte, f Family) (h Header, payload []byte, err error) {
 		To:    netip.AddrPortFrom(to, be.Uint16(b[portsOffset+2:])),
 		Index: be.Uint16(b[indexOffset:]),
 		Op:    PeekOp(b),
+		RDMA:  PeekRDMA(b),
 	}, b[f.HeaderLen():], nil
 }
 
@@ -78,6 +80,7 @@ func (h Header) Append(b []byte) []byte {
 	b = be.AppendUint16(be.AppendUint16(b, h.From.Port()), h.To.Port())
 	b = append(be.AppendUint16(b, h.Index), byte(h.Op))
 	b = append(b, make([]byte, headerLen4-opOffset-1)...)
+	h.RDMA.Stamp(b[len(b)-headerLen4:])
 	if FamilyOf(h.From.Addr()) == IPv6 {
 		b = append(b, 0) // aligns the addresses
 		b = appendAddr16(appendAddr16(b, h.From.Addr()), h.To.Addr())

@@ -17,12 +17,13 @@ const (
 // A NoticeKind says what a [Notice] announces.
 type NoticeKind uint8
 
-// The notices, in the order of a good run. Failed may replace any of them.
+// The notices. A good run has all but Failed, in this order; Failed may replace any of them.
 const (
 	Ready   NoticeKind = 1 + iota // the passive end agrees, and its tasks are bound
 	Stop                          // send no new requests
 	Drained                       // every request of this end has been acknowledged
 	Failed                        // the text says why
+	Settled                       // only with RDMA: every transfer that this end made is complete and checked
 )
 
 const (
@@ -42,7 +43,7 @@ func ParseNotice(b []byte) (n Notice, rest []byte, err error) {
 		return Notice{}, nil, ErrTruncated
 	}
 	kind, length, rest := NoticeKind(b[0]), int(be.Uint16(b[1:])), b[noticeHeaderLen:]
-	if kind < Ready || kind > Failed || length > maxNoticeText {
+	if kind < Ready || kind > Settled || length > maxNoticeText {
 		return Notice{}, nil, fmt.Errorf("malformed rds-stress notice: kind %d, %d bytes", kind, length)
 	}
 	if len(rest) < length {

@@ -3,17 +3,18 @@ package stress
 import "net/netip"
 
 // Options are the settings that the active end dictates. Fields of the wire
-// format that only tune RDMA or the peer's printing are written with Oracle's
+// format that only tune the peer's printing or priority are written with Oracle's
 // defaults and not decoded.
 type Options struct {
-	Depth                          uint32
-	RequestSize, AckSize, RDMASize uint32
-	Passive, Active                netip.Addr
-	Port                           uint16 // of the control connection; task i binds Port+1+i
-	Tasks                          uint16
-	Seconds                        uint32 // 0 runs without end
-	SummaryOnly, Verify            bool
-	CongestionMonitor, OneWay      bool
+	Depth                     uint32
+	RequestSize, AckSize      uint32
+	Passive, Active           netip.Addr
+	Port                      uint16 // of the control connection; task i binds Port+1+i
+	Tasks                     uint16
+	Seconds                   uint32 // 0 runs without end
+	SummaryOnly, Verify       bool
+	CongestionMonitor, OneWay bool
+	RDMA                      RDMAOptions
 
 	// These two are absent from the short form, which Append uses for IPv4.
 	TOS   uint8
@@ -38,8 +39,13 @@ const (
 	summaryOnlyOffset       = 32
 	verifyOffset            = 35
 	congestionMonitorOffset = 38
-	rdmaFenceOffset         = 41
+	useOnceOffset           = 39
+	getMROffset             = 40
+	fenceOffset             = 41
+	cacheMRsOffset          = 42
+	keyOMeterOffset         = 43
 	oneWayOffset            = 45
+	modeOffset              = 46
 	switchesEnd             = 47
 )
 
@@ -67,7 +73,6 @@ func ParseOptions(b []byte, f Family) (Options, error) {
 		Depth:             be.Uint32(b),
 		RequestSize:       be.Uint32(b[4:]),
 		AckSize:           be.Uint32(b[8:]),
-		RDMASize:          be.Uint32(b[12:]),
 		Port:              be.Uint16(b[24:]),
 		Tasks:             be.Uint16(b[26:]),
 		Seconds:           be.Uint32(b[28:]),
@@ -75,6 +80,17 @@ func ParseOptions(b []byte, f Family) (Options, error) {
 		Verify:            b[verifyOffset] != 0,
 		CongestionMonitor: b[congestionMonitorOffset] != 0,
 		OneWay:            b[oneWayOffset] != 0,
+		RDMA: RDMAOptions{
+			Size:      be.Uint32(b[12:]),
+			Segments:  be.Uint32(b[switchesEnd:]),
+			Alignment: be.Uint32(b[switchesEnd+4:]),
+			Mode:      Mode(b[modeOffset]),
+			UseOnce:   b[useOnceOffset] != 0,
+			GetMR:     b[getMROffset] != 0,
+			Fence:     b[fenceOffset] != 0,
+			CacheMRs:  b[cacheMRsOffset] != 0,
+			KeyOMeter: b[keyOMeterOffset] != 0,
+		},
 	}
 	if long {
 		o.TOS, o.Async = b[shortLen], b[shortLen+1] != 0
@@ -101,7 +117,7 @@ func (o Options) Append(b []byte) []byte {
 }
 
 func (o Options) appendBody(b []byte) []byte {
-	for _, field := range [...]uint32{o.Depth, o.RequestSize, o.AckSize, o.RDMASize} {
+	for _, field := range [...]uint32{o.Depth, o.RequestSize, o.AckSize, o.RDMA.Size} {
 		b = be.AppendUint32(b, field)
 	}
 	b = appendAddr4(appendAddr4(b, o.Passive), o.Active)
@@ -110,12 +126,17 @@ func (o Options) appendBody(b []byte) []byte {
 		summaryOnlyOffset:       boolByte(o.SummaryOnly),
 		verifyOffset:            boolByte(o.Verify),
 		congestionMonitorOffset: boolByte(o.CongestionMonitor),
-		rdmaFenceOffset:         1,
+		useOnceOffset:           boolByte(o.RDMA.UseOnce),
+		getMROffset:             boolByte(o.RDMA.GetMR),
+		fenceOffset:             boolByte(o.RDMA.Fence),
+		cacheMRsOffset:          boolByte(o.RDMA.CacheMRs),
+		keyOMeterOffset:         boolByte(o.RDMA.KeyOMeter),
 		oneWayOffset:            boolByte(o.OneWay),
+		modeOffset:              byte(o.RDMA.Mode),
 	}
 	b = append(b, switches[switchesOffset:]...)
-	const rdmaVectors, rdmaAlignment, connectRetries = 1, 0, 0
-	return be.AppendUint32(be.AppendUint32(be.AppendUint32(b, rdmaVectors), rdmaAlignment), connectRetries)
+	const connectRetries = 0
+	return be.AppendUint32(be.AppendUint32(be.AppendUint32(b, o.RDMA.Segments), o.RDMA.Alignment), connectRetries)
 }
 
 func boolByte(on bool) byte {

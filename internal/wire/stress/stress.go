@@ -4,6 +4,7 @@
 // The active end opens a TCP control connection and sends [Options] and a
 // [Greeting]; the passive end answers with a Greeting. Tasks then exchange RDS
 // datagrams that start with a [Header] and may go on with the [Pattern].
+// A request may carry a cookie, and its ack then follows an [RDMA] transfer.
 // Oracle's tool ends a run by closing the control connection. Two Weft ends
 // exchange each [Notice] on it instead, so that both know how the run ended.
 package stress

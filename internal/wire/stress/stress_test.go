@@ -35,7 +35,7 @@ func exampleOptions(passive, active string) Options {
 	return Options{
 		Depth: 4, RequestSize: 1024, AckSize: 96, Port: 4000, Tasks: 2, Seconds: 10,
 		Passive: netip.MustParseAddr(passive), Active: netip.MustParseAddr(active),
-		SummaryOnly: true, Verify: true, CongestionMonitor: true, OneWay: true,
+		SummaryOnly: true, Verify: true, CongestionMonitor: true, OneWay: true, RDMA: DefaultRDMAOptions(),
 	}
 }
 
@@ -75,6 +75,54 @@ func TestLongIPv4OptionsCarryTOSAndAsync(t *testing.T) {
 	}
 }
 
+func TestRDMAOptionsLayout(t *testing.T) {
+	for switches, rdma := range map[string]RDMAOptions{
+		"01 00 00 00 00 00 01 00": {UseOnce: true},
+		"00 01 00 00 00 00 01 00": {GetMR: true},
+		"00 00 01 00 00 00 01 00": {Fence: true},
+		"00 00 00 01 00 00 01 01": {CacheMRs: true, Mode: ReadsOnly},
+		"00 00 00 00 01 00 01 02": {KeyOMeter: true, Mode: WritesOnly},
+	} {
+		o := exampleOptions("192.0.2.1", "192.0.2.2")
+		rdma.Size, rdma.Segments, rdma.Alignment = 0x10000, 3, 7
+		o.RDMA = rdma
+		checkCodec(t, o, unhex(t, "00000004 00000400 00000060 00010000 c0000201 c0000202 0fa0 0002 0000000a"+
+			"01 00 00 01 00 00 01"+switches+"00000003 00000007 00000000"),
+			func(b []byte) (Options, error) { return ParseOptions(b, IPv4) })
+	}
+}
+
+func TestRDMAHeaderLayout(t *testing.T) {
+	h := Header{
+		From: netip.MustParseAddrPort("192.0.2.1:4001"), To: netip.MustParseAddrPort("192.0.2.2:4002"), Op: OpRequest,
+		RDMA: RDMA{Op: RDMAWrite, Seed: 0x1112131415161718, Cookie: 0x2122232425262728, Size: 0x10000, Segments: 3},
+	}
+	checkCodec(t, h, unhex(t, "00000000 c0000201 c0000202 0fa1 0fa2 0000 01 02"+zeros(16)+
+		"1112131415161718 2122232425262728 00010000 00000003"+zeros(3)), func(b []byte) (Header, error) {
+		parsed, _, err := ParseHeader(b, IPv4)
+		return parsed, err
+	})
+}
+
+func TestIsFilledSeesAnyChange(t *testing.T) {
+	const seed = 0x0102030405060708
+	for n := 1; n < 40; n++ {
+		b := make([]byte, n)
+		if Fill(b, seed); !IsFilled(b, seed) || IsFilled(b, seed+1) {
+			t.Errorf("%x does not belong to its seed alone", b)
+		}
+		for i := range b {
+			if b[i] ^= 1; IsFilled(b, seed) {
+				t.Errorf("a flipped bit in byte %d of %d passed", i, n)
+			}
+			b[i] ^= 1
+		}
+		if n > 8 && IsFilled(b[8:], seed) {
+			t.Errorf("%d bytes passed at the wrong offset", n)
+		}
+	}
+}
+
 func TestHeaderLayout(t *testing.T) {
 	for _, tc := range []struct{ from, to, wire string }{
 		{"192.0.2.1:4001", "192.0.2.2:4002", "01020304 c0000201 c0000202 0fa1 0fa2 0506 02" + zeros(44)},
@@ -99,7 +147,7 @@ func TestNoticeLayout(t *testing.T) {
 		n, _, err := ParseNotice(b)
 		return n, err
 	})
-	for _, bad := range []string{"00 0000", "05 0000", "04 0401"} {
+	for _, bad := range []string{"00 0000", "06 0000", "04 0401"} {
 		if _, _, err := ParseNotice(unhex(t, bad)); err == nil || errors.Is(err, ErrTruncated) {
 			t.Errorf("%s: %v, want it refused as malformed", bad, err)
 		}
