@@ -126,6 +126,9 @@ func (c *Conn) transfer(f *flow.Flow, t *flow.Transfer, wait bool) (ended bool, 
 
 // prepare checks t, and fills in p.
 func (t *Transfer) prepare(p *flow.Transfer, ack []byte) error {
+	if t == nil {
+		return invalid("the transfer is nil")
+	}
 	p.Cookie, p.Offset, p.Local, p.Ack = t.Cookie, t.Offset, t.Local, ack
 	p.Silent, p.Fence, p.Invalidate, p.Notify, p.Token = t.Silent, t.Fence, t.Invalidate, t.Notify, t.Token
 	switch {
