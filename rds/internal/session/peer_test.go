@@ -30,14 +30,6 @@ func weftFrame(f wire.Frame, payload []byte) []byte {
 	return append(b, payload...)
 }
 
-func greeting(dialect Dialect) []byte {
-	h := wire.Header{Flags: wire.FlagCongestionMap}
-	if dialect == Weft {
-		h.Ack = wire.WeftGreeting
-	}
-	return linuxMessage(h, make([]byte, wire.CongestionMapLen))
-}
-
 // A script drives one host's session, with a peer at port 7.
 type script struct {
 	*host
@@ -54,8 +46,7 @@ func newScript(t testing.TB, dialect Dialect) script {
 
 func (s script) reconnect(dialect Dialect) {
 	s.session.Disconnected(s.world.now, errors.New("reset"))
-	s.session.Connected(s.world.now)
-	s.feed(greeting(dialect))
+	s.session.Connected(s.world.now, dialect, dialect)
 }
 
 func (s script) feed(messages ...[]byte) {
@@ -265,18 +256,18 @@ func TestAPeerThatAsksAndNeverReadsIsDropped(t *testing.T) {
 
 func TestAStalledPeerIsDropped(t *testing.T) {
 	for _, test := range []struct {
-		says  []byte
-		after time.Duration
-		want  error
+		dialect Dialect
+		says    []byte
+		after   time.Duration
+		want    error
 	}{
-		{nil, greetingTimeout, errNoGreeting},
-		{greeting(Weft)[:20], greetingTimeout, errNoGreeting},
-		{greeting(Weft)[:100], stallTimeout, errStalled},
-		{slices.Concat(greeting(Linux), fromLinux(1, 0, "cut short")[:50]), stallTimeout, errStalled},
-		{greeting(Weft), time.Minute, nil},
+		{Weft, fromWeft(wire.Open, 0, nil)[:5], stallTimeout, errStalled},
+		{Weft, fromWeft(wire.Data, 0, []byte("cut short"))[:20], stallTimeout, errStalled},
+		{Linux, fromLinux(1, 0, "cut short")[:50], stallTimeout, errStalled},
+		{Weft, fromWeft(wire.Open, 0, nil), time.Minute, nil},
 	} {
 		s := newWorld(rand.New(rand.NewPCG(0, 0)), 1, 1).hosts[0].session
-		s.Connected(0)
+		s.Connected(0, test.dialect, test.dialect)
 		err := s.Input(0, test.says, nil)
 		now := time.Duration(0)
 		for err == nil && s.Due() != Never {
@@ -310,7 +301,7 @@ func TestRetriesBackOffUntilThePortIsBound(t *testing.T) {
 	for w.now < 10*time.Second {
 		w.runSmoothly(time.Millisecond)
 	}
-	if frames := (b.conn.arrived - len(greeting(Weft))) / wire.FrameLen; frames < 30 || frames > 70 {
+	if frames := b.conn.arrived / wire.FrameLen; frames < 30 || frames > 70 {
 		t.Errorf("%d frames in 10 s, want a retry every quarter second and a heartbeat every second", frames)
 	}
 	b.bind(0)
@@ -328,7 +319,7 @@ func TestAConnectionThatAlwaysBreaksIsNoContact(t *testing.T) {
 	a.write(0, 0, 100_000)
 	for !w.settled() && w.now < 2*timeout {
 		w.connect()
-		for range 4 { // room for the greetings and the flow's resumption, never for its datagram
+		for range 4 { // room for the flow's resumption, never for its datagram
 			for _, h := range w.hosts {
 				h.send(10_000)
 				h.carry(10_000)

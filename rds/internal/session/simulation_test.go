@@ -129,7 +129,9 @@ func (w *world) fault(h *host, port int, weather weather) {
 	case n < 8:
 		h.cancel(port, w.rand.IntN(portCount))
 	case n < 9:
-		h.session.Solicit()
+		if s := h.sockets[port]; s != nil && s.flows[0] != nil {
+			h.session.Solicit(&s.flows[0].sender)
+		}
 	case n < 10:
 		w.stall(weather)
 	case !weather.restarts:

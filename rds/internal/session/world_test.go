@@ -24,7 +24,7 @@ type world struct {
 	ledger []*account
 
 	sendBuffer, receiveBuffer int
-	asLinux                   bool          // each greeting loses its mark, so both ends take the other for Linux
+	asLinux                   bool          // both ends take the other for Linux
 	downSince                 time.Duration // of the link, or Never
 }
 
@@ -61,6 +61,7 @@ type account struct {
 
 func (*account) FlowEnded(*flow.Flow, *flow.Report) {}
 func (*account) PortCleared(uint16)                 {}
+func (*account) Completed(*flow.Flow, flow.Outcome) {}
 
 // An endpoint is one host's end of a TCP connection.
 type endpoint struct {
@@ -113,6 +114,8 @@ func (h *host) Inbox(port uint16) *inbox.Inbox {
 }
 
 func (h *host) BoundElsewhere(uint16) bool { return false }
+
+func (h *host) Channel(uint16) *Channel { return nil }
 
 func (h *host) MarkCongested(m *wire.CongestionMap) {
 	for i, s := range h.sockets {
@@ -230,8 +233,9 @@ func (w *world) connect() {
 	}
 	a.conn, b.conn = &endpoint{}, &endpoint{}
 	a.conn.peer, b.conn.peer = b.conn, a.conn
-	a.session.Connected(w.now)
-	b.session.Connected(w.now)
+	dialect := map[bool]Dialect{true: Linux, false: Weft}[w.asLinux]
+	a.session.Connected(w.now, dialect, dialect)
+	b.session.Connected(w.now, dialect, dialect)
 }
 
 func (e *endpoint) reset() {
@@ -260,9 +264,6 @@ func (h *host) carry(n int) {
 		return
 	}
 	n = min(n, len(e.unacked))
-	for i := max(8-e.peer.arrived, 0); h.world.asLinux && i < min(16-e.peer.arrived, n); i++ {
-		e.unacked[i] = 0
-	}
 	e.peer.received, e.unacked = append(e.peer.received, e.unacked[:n]...), e.unacked[n:]
 	e.peer.arrived += n
 	if h.world.rand.IntN(4) > 0 || n == 0 {
