@@ -53,11 +53,25 @@ func (s *Stress) bindTasks(local, peer netip.Addr) error {
 // close drops whatever is still queued: the run's own acks say what arrived.
 func (s *Stress) close() {
 	_ = s.control.conn.Close()
+	for _, t := range s.tasks {
+		_ = t.conn.Shutdown(expiredContext())
+	}
+}
+
+func expiredContext() context.Context {
 	expired, cancel := context.WithCancel(context.Background())
 	cancel()
+	return expired
+}
+
+// unreportedFailure asks why a flow failed, which a task that waits for its first ack is never told.
+func (s *Stress) unreportedFailure() error {
 	for _, t := range s.tasks {
-		_ = t.conn.Shutdown(expired)
+		if failure, found := errors.AsType[*rds.DeliveryError](t.conn.Flush(expiredContext())); found {
+			return failure
+		}
 	}
+	return nil
 }
 
 // discard closes a run whose routines have not started.
@@ -105,6 +119,9 @@ func (s *Stress) Run(ctx context.Context, report func(*StressSample)) (*StressRe
 	})
 
 	err := sup.supervise(ctx)
+	if err != nil && sup.phase == connecting {
+		err = errors.Join(s.unreportedFailure(), err)
+	}
 	if err != nil {
 		s.control.notify(failure(err))
 	}

@@ -1,9 +1,7 @@
 package perf
 
 import (
-	"context"
 	"errors"
-	"fmt"
 	"math/rand/v2"
 	"slices"
 
@@ -27,6 +25,8 @@ type rdmaTask struct {
 	verify   bool
 	memory   []byte   // from rds.Alloc; it holds every lane's buffers
 	segments [][]byte // of the transfer that is being started
+	polled   [maxBatch]rds.Completion
+	stalled  chan struct{} // an ack waits for a completion
 	meter    *keyOMeter
 	totals   RDMATotals
 }
@@ -37,7 +37,7 @@ func (t *task) enableRDMA(o stress.Options) error {
 	if err != nil {
 		return err
 	}
-	t.rdma = &rdmaTask{RDMAOptions: o.RDMA, verify: o.Verify, memory: memory}
+	t.rdma = &rdmaTask{RDMAOptions: o.RDMA, verify: o.Verify, memory: memory, stalled: make(chan struct{}, 1)}
 	if o.RDMA.KeyOMeter {
 		t.rdma.meter = newKeyOMeter(meteredCookies / int(o.Tasks))
 	}
@@ -176,41 +176,5 @@ func (t *task) startTransfer(l *lane, slot int, ack []byte) error {
 	}
 	theirs.transfer, theirs.busy = theirs.request, true
 	l.rdma.underWay++
-	return nil
-}
-
-// routineComplete takes the outcomes of the task's transfers.
-func (t *task) routineComplete(ctx context.Context) error {
-	completions := make([]rds.Completion, maxBatch)
-	for {
-		n, err := t.conn.WaitCompletions(ctx, completions)
-		if err == nil {
-			t.mu.Lock()
-			err = t.complete(completions[:n])
-			t.mu.Unlock()
-		}
-		if err != nil {
-			return err
-		}
-	}
-}
-
-func (t *task) complete(completions []rds.Completion) error {
-	depth := uint64(t.lanes[0].theirs.depth)
-	for _, c := range completions {
-		if c.Err != nil {
-			return &rds.TransferError{Completion: c}
-		}
-		l := &t.lanes[c.Token/depth]
-		theirs := &l.rdma.theirs[c.Token%depth]
-		if err := t.account(theirs.buf, theirs.transfer, stress.RDMARead); err != nil {
-			return fmt.Errorf("transfer from %v to %v: %w", l.dst, t.conn.LocalAddrPort(), err)
-		}
-		theirs.busy = false
-		l.rdma.underWay--
-		if err := t.pump(l); err != nil {
-			return err
-		}
-	}
 	return nil
 }

@@ -16,6 +16,9 @@ const (
 	sampleInterval = time.Second
 	pollInterval   = 5 * time.Millisecond // before and after measuring, when waking up costs nothing
 
+	// A flow that cannot connect fails after the same timeout as a silent lane, and can say why.
+	connectGrace = time.Second
+
 	// The warm-up starts once every lane has been heard from. Oracle's end
 	// discards its first two seconds, and both ends should measure the same ones.
 	weftWarmUp   = 100 * time.Millisecond
@@ -169,6 +172,9 @@ func (s *supervisor) runTime() time.Duration { return time.Duration(s.Options.Se
 // checkSilence catches the loss that no later datagram reveals: that of the last one in flight.
 func (s *supervisor) checkSilence() error {
 	limit := clock.Now() - s.cfg.Timeout
+	if s.phase == connecting {
+		limit -= connectGrace
+	}
 	if dst, silent := s.findLane(func(l *lane) bool {
 		return max(l.heardAt, s.startedAt) < limit && (s.phase < draining || l.ours.length > 0)
 	}); silent {

@@ -147,7 +147,7 @@ func (t *task) handle(batch []rds.Message) error {
 			return err
 		}
 	}
-	return nil
+	return t.pollCompletions()
 }
 
 // laneFrom returns nil for a sender that has no part in the run.
