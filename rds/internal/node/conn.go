@@ -28,9 +28,10 @@ var (
 // A conn is one connection of a peer: in the host a TCP connection, and in a guest a channel of that.
 type conn struct {
 	link
-	peer  *peer
-	since time.Duration
-	ended chan struct{}
+	peer     *peer
+	since    time.Duration
+	progress uint64 // the session's, by then
+	ended    chan struct{}
 
 	// In the host.
 	host       *host
@@ -92,7 +93,7 @@ func (p *peer) connectNext() {
 }
 
 func (p *peer) connect(c *conn) {
-	c.peer, c.since, c.ended = p, clock.Now(), make(chan struct{})
+	c.peer, c.since, c.progress, c.ended = p, clock.Now(), p.session.Progress(), make(chan struct{})
 	p.conn, p.contact, p.lastID, p.knockedOn = c, c.since, c.id, route{}
 	p.connects++
 	p.node.log.Debug("connected", "peer", p.addr, "local", c.Local, "remote", c.Remote, "relayed", c.host == nil)

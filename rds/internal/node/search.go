@@ -45,7 +45,7 @@ const (
 	redialAfterLinux = time.Hour
 	slowestRedial    = 2 * time.Second
 
-	// A connection that lasted this long is redialled without a pause.
+	// A connection that lasted this long, or delivered anything, is redialled without a pause.
 	steadyAfter = 100 * time.Millisecond
 
 	// A guest's wish for a connection, and a peer's doubt of one, hold for this long.
@@ -357,7 +357,7 @@ func (p *peer) planRedial(c *conn) {
 		p.redialUntil = now + redialAfterLinux
 	}
 	switch {
-	case now-c.since >= steadyAfter:
+	case now-c.since >= steadyAfter || p.session.Progress() != c.progress:
 		p.retry = flow.Backoff{}
 	case p.weDial():
 		p.retryAt += p.retry.Next(slowestRedial)

@@ -170,6 +170,9 @@ func (s *Session) passToGuest(f wire.Frame, header []byte) bool {
 		s.in.flooded = true
 		return true
 	}
+	if f.Kind == wire.Ack || f.IsRecord() {
+		s.otherProgress++
+	}
 	c.guest.Deliver(header)
 	s.guests.arriving, s.in.consume = c, (*Session).consumeForGuest
 	return true

@@ -172,6 +172,7 @@ func (s *Session) Acknowledged(allBut int) (news bool) {
 			s.changed(t.sender)
 		}
 		l.backoff, news = flow.Backoff{}, true
+		s.otherProgress++
 	}
 	s.tellGuests()
 	return news

@@ -116,6 +116,8 @@ type Session struct {
 
 	// Records ever transmitted, replays included, and ever placed.
 	Sent, Received uint64
+
+	otherProgress uint64 // acknowledgements that brought news, and traffic for guests
 }
 
 // ports names a flow within a session.
@@ -137,6 +139,9 @@ func (s *Session) Dialect() Dialect { return s.known }
 
 // Up reports whether there is a connection.
 func (s *Session) Up() bool { return s.speaking != "" }
+
+// Progress returns a number that grows whenever a record gets through, either way.
+func (s *Session) Progress() uint64 { return s.Received + s.otherProgress }
 
 // Obstacle returns why the peer could last not be reached.
 func (s *Session) Obstacle() error { return s.obstacle }

@@ -131,6 +131,7 @@ func (s *Session) receiveAnswer(f wire.Frame) error {
 			return fmt.Errorf("the peer acknowledged record %d of port %d, which was never sent", f.Seq, f.SrcPort)
 		}
 		sender.acknowledge(int(placed))
+		s.otherProgress += min(placed, 1)
 	}
 	switch {
 	case f.Kind == wire.Ack:
