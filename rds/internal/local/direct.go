@@ -144,7 +144,7 @@ func (s *sender) Copy(t *flow.Transfer) (old uint64, ok bool) {
 	defer d.Close()
 	if t.Op.IsAtomic() {
 		old = rdma.Apply(t.Op, d.Mem, t.Operands)
-	} else if !d.Route.Copy(t.Op == wire.OpWrite, t.Local, t.Len) {
+	} else if !d.Copy(t.Op == wire.OpWrite, t.Local, t.Len) {
 		return 0, false
 	}
 	if spin.OrderStores(); t.Spends() {

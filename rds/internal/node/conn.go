@@ -50,6 +50,7 @@ type conn struct {
 	finished       bool  // nothing more will be read; set with readMu held too
 	cause          error // why it is ending
 	owedSince      time.Duration
+	acked          uint64 // by TCP, at owedSince
 	doubtedUntil   time.Duration
 	silenceHeardAt time.Duration // by the guests
 }
@@ -73,7 +74,7 @@ func (p *peer) connectNext() {
 	p.incoming = p.incoming[1:]
 	routes := n.routesTo(p.addr)
 	c.hasDetours = !c.Linux && len(routes) > 1
-	c.source.init(n, c.tcp.FD(), c)
+	c.init(n, c.tcp.FD(), c)
 	connections.Add(1)
 	if routeOf(&c.Link) != routes[0] {
 		detours.Add(1)

@@ -30,7 +30,7 @@ func (n *Node) setPaths(peer netip.Addr, paths []netip.Addr) {
 	own := n.terms.Load().Paths
 	paths = slices.DeleteFunc(paths[:min(len(paths), wire.MaxPaths)], func(path netip.Addr) bool {
 		return path.Is4() != peer.Is4() || path == peer || path == n.addr || slices.Contains(own, path) ||
-			!path.IsGlobalUnicast() && !(path.IsLoopback() && peer.IsLoopback())
+			!path.IsGlobalUnicast() && (!path.IsLoopback() || !peer.IsLoopback())
 	})
 	old, known := n.pathsOf[peer]
 	if slices.Equal(old, paths) && (known || len(own) == 0) {

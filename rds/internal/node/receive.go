@@ -34,7 +34,7 @@ func (c *conn) read(offer *session.Offer, _ bool) bool {
 }
 
 // isWatchable implements [reader]. TLS may have read ahead during the handshake.
-func (c *conn) isWatchable() bool { return c.tls == nil || !c.tls.Buffered() }
+func (c *conn) isWatchable() bool { return c.tls == nil || c.finished || !c.tls.Buffered() }
 
 // abandon implements [reader].
 func (c *conn) abandon(cause error) {

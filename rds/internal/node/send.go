@@ -284,7 +284,8 @@ func (c *conn) writable() {
 		return
 	}
 	var err error
-	if flushed := true; c.tls != nil {
+	if c.tls != nil {
+		var flushed bool
 		if flushed, err = c.tls.Flush(); !flushed && err == nil {
 			return
 		}

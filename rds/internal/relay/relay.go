@@ -46,7 +46,7 @@ const (
 	Yield                    // a standalone node is taking over, so do not
 )
 
-// A Message's payload may lie in shared memory, where its sender can still change it.
+// A Message is what a [Pipe] carries. Its payload lies in shared memory, where its sender can still change it.
 type Message struct {
 	Kind    Kind
 	ID      uint32
