@@ -83,6 +83,20 @@ func (w *Writer) PutMarked(head, body []byte) (n int, ok bool) {
 	if next >= w.limit && !w.refresh(next) {
 		return 0, false
 	}
+	if len(payload) == 0 && size > 0 {
+		// The lap has room for the word alone, and a caller could not tell such a piece from none.
+		w.clearLookAlike(next)
+		spin.StoreRelease(w.advance(Skip, next))
+		w.smallUntil = 0
+		return w.PutMarked(head, body)
+	}
+	if len(payload) == 0 && size > 0 {
+		// The lap ends here, and the caller would take an empty piece for not having begun.
+		w.smallUntil = 0
+		w.clearLookAlike(next)
+		spin.StoreRelease(w.advance(Skip, next))
+		return w.PutMarked(head, body)
+	}
 	copy(payload[copy(payload, head):], body)
 	w.clearLookAlike(next)
 	spin.StoreRelease(w.advance(size|Marked, next))
