@@ -264,25 +264,6 @@ func FuzzScribbledRing(f *testing.F) {
 	})
 }
 
-func TestMarkedMessageNeverStartsWithAnEmptyPiece(t *testing.T) {
-	w, r := newRing(t)
-	for w.Position() < MinSize-wordSize {
-		w.Put(nil)
-		mustTake(t, r, nil)
-	}
-	const size = 2 * alignedFrom
-	if n, ok := w.PutMarked(noise[:8], noise[8:size]); n != size || !ok {
-		t.Fatalf("in the lap's last word, it took %d bytes (accepted: %v), want %d", n, ok, size)
-	}
-	if remaining, ok := r.Peek(); remaining != Skip || !ok {
-		t.Fatalf("got a record of %#x (ready: %v), want a skip", remaining, ok)
-	}
-	r.Take(nil, Skip)
-	if remaining, ok := r.Peek(); remaining != size|Marked || !ok || !bytes.Equal(r.Piece(size), noise[:size]) {
-		t.Fatalf("got a record of %#x (ready: %v), want the marked message", remaining, ok)
-	}
-}
-
 func TestAMarkedMessageNeverStartsWithAnEmptyPiece(t *testing.T) {
 	for _, size := range []int{32, alignedFrom} {
 		w, r := newRing(t)

@@ -90,13 +90,6 @@ func (w *Writer) PutMarked(head, body []byte) (n int, ok bool) {
 		w.smallUntil = 0
 		return w.PutMarked(head, body)
 	}
-	if len(payload) == 0 && size > 0 {
-		// The lap ends here, and the caller would take an empty piece for not having begun.
-		w.smallUntil = 0
-		w.clearLookAlike(next)
-		spin.StoreRelease(w.advance(Skip, next))
-		return w.PutMarked(head, body)
-	}
 	copy(payload[copy(payload, head):], body)
 	w.clearLookAlike(next)
 	spin.StoreRelease(w.advance(size|Marked, next))
