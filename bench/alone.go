@@ -13,6 +13,9 @@ func (h *harness) runAlone(ctx context.Context, name string, j job) error {
 	if err != nil {
 		return err
 	}
+	if err := checkContender(name, j); err != nil {
+		return err
+	}
 	j = h.complete(j)
 	h.label = path.Join(string(j.Transport), string(j.Verbs.Op), string(j.Work), strconv.Itoa(j.Size))
 	_, inGo := parties[name]

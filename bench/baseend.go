@@ -3,10 +3,6 @@ package main
 import (
 	"encoding/binary"
 	"errors"
-	"os"
-	"slices"
-
-	"github.com/weft-rdma/weft/verbs"
 )
 
 // A baseEnd is what the parties with loops of their own have in common: things to
@@ -14,8 +10,7 @@ import (
 // must know of each other, and lets one block outside the library under test.
 type baseEnd struct {
 	netEnd
-	spec spec
-	undo []func() error // what Close does, last first
+	holdings
 }
 
 func (e *baseEnd) open(s spec) error {
@@ -41,25 +36,4 @@ func (e *baseEnd) awaitCount() (count uint64, err error) {
 	return count, err
 }
 
-func (e *baseEnd) onClose(undo func() error) { e.undo = append(e.undo, undo) }
-
-// buffer returns memory that lasts until Close, and shares no cache line with other data.
-func (e *baseEnd) buffer(size int) ([]byte, error) {
-	padded := max(size, os.Getpagesize())
-	if !e.spec.Job.Verbs.Alloc {
-		return make([]byte, padded)[:size], nil
-	}
-	buf, err := verbs.Alloc(padded)
-	if err != nil {
-		return nil, err
-	}
-	e.onClose(func() error { return verbs.Free(buf) })
-	return buf[:size], nil
-}
-
-func (e *baseEnd) Close() (err error) {
-	for _, undo := range slices.Backward(e.undo) {
-		err = errors.Join(err, undo())
-	}
-	return errors.Join(err, e.netEnd.Close())
-}
+func (e *baseEnd) Close() error { return errors.Join(e.release(), e.netEnd.Close()) }

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"errors"
 	"slices"
+	"strings"
 	"testing"
 )
 
@@ -89,11 +91,11 @@ func TestCombineCountsWallTimeOnce(t *testing.T) {
 func TestRowsAreWellFormed(t *testing.T) {
 	seen := map[string]bool{}
 	for _, r := range allRows() {
-		if seen[r.id] || (r.target.bound == "") != (r.table == verbsInfoTable) || (r.gauge == nil) == (len(r.peers) == 0) {
+		if seen[r.id] || (r.target.bound == "") != strings.HasSuffix(r.table, forInformation) || (r.gauge == nil) == (len(r.peers) == 0) {
 			t.Errorf("%s: needs its own id, a target unless it is for information, and either peers or a gauge", r.id)
 		}
 		for _, e := range append([]entry{r.weft}, r.peers...) {
-			if err := e.job.check(); err != nil || finders[e.contender] == nil {
+			if err := errors.Join(e.job.check(), checkContender(e.contender, e.job)); err != nil || finders[e.contender] == nil {
 				t.Errorf("%s: contender %q cannot run its job: %v", r.id, e.contender, err)
 			}
 		}

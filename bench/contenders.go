@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -12,30 +13,54 @@ type finder func(context.Context, *harness) ([]contender, error)
 
 // finders holds the contenders, by the names that rows and -one use.
 var finders = map[string]finder{
-	"weft":   builtIn("weft", "Weft"),
-	"verbs":  builtIn("verbs", "Weft"),
-	"copy":   builtIn("copy", "one memory copy"),
-	"ring":   builtIn("ring", "a bare ring"),
-	"net":    builtIn("net", "Go TCP"),
-	"grpc":   builtIn("grpc", grpcName),
-	"ucx":    findUCX,
-	"zeromq": findZeroMQ,
+	"weft":        builtIn("weft", "Weft"),
+	"verbs":       builtIn("verbs", "Weft"),
+	"copy":        builtIn("copy", "one memory copy"),
+	"ring":        builtIn("ring", "a bare ring"),
+	"net":         builtIn("net", "Go TCP"),
+	"grpc":        builtIn("grpc", grpcName),
+	"cookie":      builtIn("cookie", "Weft"),
+	"grpc-stream": builtIn("grpc-stream", grpcStreamName),
+	"grpc-unary":  builtIn("grpc-unary", grpcUnaryName),
+	"ucx":         findUCX,
+	"zeromq":      findZeroMQ,
 }
 
 // parties holds the contenders written in Go.
 var parties = map[string]func(spec) (party, error){
-	"weft":  looping(openWeft),
-	"verbs": openVerbs,
-	"copy":  openCopy,
-	"ring":  looping(openRing),
-	"net":   looping(openNet),
-	"grpc":  looping(openGRPC),
+	"weft":        looping(openWeft),
+	"verbs":       openVerbs,
+	"copy":        openCopy,
+	"ring":        looping(openRing),
+	"net":         looping(openNet),
+	"grpc":        looping(openGRPC),
+	"cookie":      openCookie,
+	"grpc-stream": openGRPCStream,
+	"grpc-unary":  openGRPCUnary,
 }
 
 // visitors holds the idle peers of the contenders that can have them.
 var visitors = map[string]opener{
 	"weft":  openWeft,
 	"verbs": openVerbsVisitor,
+}
+
+// checkContender refuses a job with a setting that the contender would silently ignore.
+func checkContender(name string, j job) error {
+	for _, setting := range []struct {
+		flag    string
+		isSet   bool
+		takenBy []string
+	}{
+		{"-tls", j.TLS, []string{"weft", "cookie", "grpc", "grpc-stream", "grpc-unary"}},
+		{"-attached", j.Attached != "", []string{"weft", "cookie"}},
+		{"-keep", j.Verbs.Keep, []string{"cookie"}},
+	} {
+		if setting.isSet && !slices.Contains(setting.takenBy, name) {
+			return fmt.Errorf("%s does not take %s; use it with %s", name, setting.flag, strings.Join(setting.takenBy, ", "))
+		}
+	}
+	return nil
 }
 
 func builtIn(key, name string) finder {

@@ -12,16 +12,21 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/testcert"
 )
 
 // childArg, as the first argument, makes this program one of its own children.
 const childArg = "child"
+
+func isChild() bool { return len(os.Args) == 4 && os.Args[1] == childArg }
 
 // roles are the things a child can be, by the name that follows childArg.
 var roles = map[string]func(spec) error{
 	"end":   runEnd,
 	"hub":   runHub,
 	"peers": runPeers,
+	"relay": runRelay,
 }
 
 // A spec tells a child what to do.
@@ -31,8 +36,16 @@ type spec struct {
 	Hosts     []string // loopback addresses to bind: one, except for idle peers
 	Hubs      []string // the addresses that idle peers visit
 	Sender    bool
-	Profile   string // file for a CPU profile of the measured run, or empty
+	TLS       testcert.Files // if the job has TLS
+	Profile   string         // file for a CPU profile of the measured run, or empty
 	Verbose   bool
+}
+
+func (s spec) side() side {
+	if s.Sender {
+		return sending
+	}
+	return receiving
 }
 
 // A party is one end of a contender written in Go.

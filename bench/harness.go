@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/testcert"
 )
 
 // A harness holds the settings and the state that all runs share.
@@ -28,11 +30,12 @@ type harness struct {
 	profiles string        // directory for Weft's CPU profiles, or empty
 	verbose  bool
 
-	tmp   string // removed on exit
-	found map[string][]contender
-	hosts int    // addresses handed out
-	label string // of the current row
-	runs  int    // profiles written for it
+	tmp       string // removed on exit
+	found     map[string][]contender
+	authority *testcert.CA // nil until a job has TLS
+	hosts     int          // addresses handed out
+	label     string       // of the current row
+	runs      int          // profiles written for it
 }
 
 // A contender is Weft or one build of a peer.
@@ -81,8 +84,11 @@ func (h *harness) goContender(key, name string) contender {
 		}
 		return h.runPairs(ctx, key, j, func(s spec) ([]string, error) {
 			s.Verbose = h.verbose
-			if h.profiles != "" && (key == "weft" || key == "verbs") {
-				s.Profile = h.profilePath(s.Sender)
+			if key == "weft" || key == "verbs" || key == "cookie" {
+				if s.Sender {
+					h.runs++
+				}
+				s.Profile = h.profilePath(string(s.side()))
 			}
 			return childCommand("end", s), nil
 		})
@@ -97,13 +103,12 @@ func childCommand(role string, s spec) []string {
 	return []string{"/proc/self/exe", childArg, role, string(encoded)}
 }
 
-func (h *harness) profilePath(sender bool) string {
-	end := "receiver"
-	if sender {
-		end = "sender"
-		h.runs++
+// profilePath names the profile of one process of the current run, if profiles are wanted.
+func (h *harness) profilePath(process string) string {
+	if h.profiles == "" {
+		return ""
 	}
-	return filepath.Join(h.profiles, fmt.Sprintf("%s-%s-%d.prof", strings.ReplaceAll(h.label, "/", "-"), end, h.runs))
+	return filepath.Join(h.profiles, fmt.Sprintf("%s-%s-%d.prof", strings.ReplaceAll(h.label, "/", "-"), process, h.runs))
 }
 
 // newHost returns a fresh loopback address. Only one process may own an

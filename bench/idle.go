@@ -52,7 +52,7 @@ func runPeers(s spec) error {
 	var peers []endpoint
 	var seq uint64
 	for _, host := range s.Hosts {
-		ep, err := visitors[s.Contender](host, true)
+		ep, err := visitors[s.Contender](spec{Hosts: []string{host}, Sender: true})
 		if err != nil {
 			return err
 		}

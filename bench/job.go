@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -40,6 +41,14 @@ const (
 	crowded  layout = "crowded"  // crowdPairs pairs at once, sharing two CPUs
 )
 
+// A side is one of the two ends.
+type side string
+
+const (
+	sending   side = "sender"
+	receiving side = "receiver"
+)
+
 const (
 	batchLen   = 32
 	crowdPairs = 8
@@ -55,6 +64,8 @@ type job struct {
 	Layout    layout        // empty: the harness's default
 	Senders   int           // goroutines sharing the sending end; 0 means one
 	IdlePeers int           // further peers that each end has talked to
+	Attached  side          // the end whose node a third process hosts, or empty
+	TLS       bool          // mutual TLS 1.3
 	Duration  time.Duration // of the measured part; set by the harness
 	Verbs     verbsJob
 }
@@ -82,7 +93,21 @@ func (j job) check() error {
 	case j.IdlePeers < 0 || j.IdlePeers > maxIdlePeers:
 		return fmt.Errorf("%d idle peers; use 0 to %d", j.IdlePeers, maxIdlePeers)
 	}
-	return j.checkVerbs()
+	return errors.Join(j.checkNode(), j.checkVerbs())
+}
+
+func (j job) checkNode() error {
+	switch {
+	case j.Attached == "" && !j.TLS:
+		return nil
+	case !slices.Contains([]side{"", sending, receiving}, j.Attached):
+		return fmt.Errorf("unknown end %q; use sender or receiver", j.Attached)
+	case j.Transport != tcp:
+		return errors.New("-tls and -attached change nothing within a host; add -transport tcp")
+	case j.TLS && j.IdlePeers > 0:
+		return errors.New("idle peers have no certificates; leave out -idle or -tls")
+	}
+	return nil
 }
 
 const maxIdlePeers = 10000

@@ -20,8 +20,8 @@ type endpoint interface {
 	Close() error
 }
 
-// An opener makes an endpoint on a loopback address.
-type opener func(host string, sender bool) (endpoint, error)
+// An opener makes an endpoint on the spec's first host.
+type opener func(spec) (endpoint, error)
 
 // A loopParty is an endpoint whose traffic is a loop.
 type loopParty struct {
@@ -34,7 +34,7 @@ func looping(open opener) func(spec) (party, error) {
 		if s.Job.Verbs != (verbsJob{}) {
 			return nil, errOnlyMessages
 		}
-		ep, err := open(s.Hosts[0], s.Sender)
+		ep, err := open(s)
 		return loopParty{ep, s.Job}, err
 	}
 }

@@ -19,7 +19,7 @@ import (
 
 func main() {
 	var err error
-	if len(os.Args) == 4 && os.Args[1] == childArg {
+	if isChild() {
 		err = runChild(os.Args[2], os.Args[3])
 	} else {
 		err = run()
@@ -51,7 +51,7 @@ func parseFlags(h *harness) (options, error) {
 		return nil
 	})
 	flag.DurationVar(&h.far, "far", 120*time.Nanosecond, "probe time from which the cores count as far (-v shows the probes)")
-	flag.StringVar(&h.profiles, "profile", "", "write CPU profiles of Weft's senders and receivers into this `directory`")
+	flag.StringVar(&h.profiles, "profile", "", "write CPU profiles of Weft's senders, receivers and relays into this `directory`")
 	flag.BoolVar(&h.verbose, "v", false, "print every run and probe, and the verbs counters, on standard error")
 	free := flag.Bool("unpinned", false, "let the kernel place the processes, as it does a user's programs")
 	cpus := flag.String("cpus", "", "the sender's and the receiver's CPU, as `A,B` (default the first two)")
@@ -64,10 +64,13 @@ func parseFlags(h *harness) (options, error) {
 	flag.StringVar((*string)(&o.job.Layout), "layout", "", "with -one: pinned, unpinned, onecpu or crowded")
 	flag.IntVar(&o.job.Senders, "senders", 1, "with -one weft: goroutines sharing the sending socket")
 	flag.IntVar(&o.job.IdlePeers, "idle", 0, "with -one weft or verbs: idle peers at each end")
-	flag.StringVar((*string)(&o.job.Verbs.Op), "op", "", "with -one verbs or ucx: send (the default), ud, write, read or fetchadd")
-	flag.BoolVar(&o.job.Verbs.Alloc, "alloc", false, "with -one verbs or copy: take the buffers from verbs.Alloc")
+	flag.StringVar((*string)(&o.job.Verbs.Op), "op", "", "with -one verbs, cookie or ucx: send (the default), ud, write, read or fetchadd")
+	flag.BoolVar(&o.job.Verbs.Alloc, "alloc", false, "with -one verbs, cookie or copy: take the buffers from verbs.Alloc")
 	flag.BoolVar(&o.job.Verbs.Wait, "wait", false, "with -one verbs: call CQ.Wait in place of spinning on Poll")
-	flag.IntVar(&o.job.Verbs.Depth, "depth", 0, "with -one verbs: `requests` in the send queue (default: to suit the job)")
+	flag.IntVar(&o.job.Verbs.Depth, "depth", 0, "with -one verbs: `requests` in the send queue (default: to suit the job); with cookie, grpc-stream or grpc-unary: fetches outstanding (default 1)")
+	flag.BoolVar(&o.job.Verbs.Keep, "keep", false, "with -one cookie: register each cookie once, in place of a use-once cookie for each request")
+	flag.BoolVar(&o.job.TLS, "tls", false, "with -one weft, cookie or any grpc: use mutual TLS 1.3")
+	flag.StringVar((*string)(&o.job.Attached), "attached", "", "with -one weft or cookie: a third process hosts the node of this `end`, sender or receiver")
 	flag.Parse()
 
 	switch {

@@ -14,9 +14,9 @@ type netEnd struct {
 	conn net.Conn
 }
 
-func openNet(host string, sender bool) (endpoint, error) {
+func openNet(s spec) (endpoint, error) {
 	e := new(netEnd)
-	return e, e.listen(host, sender)
+	return e, e.listen(s.Hosts[0], s.Sender)
 }
 
 func (e *netEnd) listen(host string, sender bool) (err error) {

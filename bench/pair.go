@@ -42,15 +42,23 @@ func (h *harness) runPairs(ctx context.Context, key string, j job, command endCo
 		pairs = crowdPairs
 	}
 	var ends []*process // a sender, its receiver, the next sender...
+	var relays []*process
 	for range pairs {
 		host := h.newHost()
 		for _, sender := range []bool{true, false} {
 			if !sender && j.Transport == tcp {
 				host = h.newHost()
 			}
-			argv, err := command(spec{Contender: key, Job: j, Hosts: []string{host}, Sender: sender})
+			s := spec{Contender: key, Job: j, Hosts: []string{host}, Sender: sender}
+			if j.TLS {
+				s.TLS = h.certify(host)
+			}
+			argv, err := command(s)
 			if err != nil {
 				return sample{}, err
+			}
+			if j.Attached == s.side() {
+				relays = append(relays, h.startRelay(g, s))
 			}
 			ends = append(ends, g.start(argv, weftEnv(j.Transport), h.cpusFor(j.Layout, sender)))
 		}
@@ -64,10 +72,13 @@ func (h *harness) runPairs(ctx context.Context, key string, j job, command endCo
 		p.writeLine(addrs[i^1])
 	}
 	readLines(ends)
+	markRun(relays)
 	for i := 0; i < len(ends); i += 2 {
 		ends[i].writeLine("go")
 	}
 	lines := readLines(ends)
+	markRun(relays)
+	dismiss(ends) // while their relays still carry what closing sends
 	if err := g.finish(); err != nil {
 		return sample{}, err
 	}

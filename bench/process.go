@@ -150,6 +150,18 @@ func readLines(procs []*process) []string {
 	return lines
 }
 
+// dismiss closes the input of procs, and returns once they have exited.
+func dismiss(procs []*process) {
+	for _, p := range procs {
+		_ = p.in.Close()
+	}
+	for _, p := range procs {
+		if p.group.err() == nil {
+			p.readAll()
+		}
+	}
+}
+
 func (g *group) sleep(d time.Duration) {
 	select {
 	case <-g.ctx.Done():

@@ -59,6 +59,24 @@ func weather(t transport, where layout, l load, goal target) row {
 	}
 }
 
+// attached compares an end whose node another process hosts with one that hosts its own.
+func attached(s side, l load, goal target) row {
+	relayed := l.job(tcp)
+	relayed.Attached = s
+	return row{
+		id: fmt.Sprintf("attached/%s/%s", s, l.id), table: "A process that does not host its node", title: fmt.Sprintf("Attached %s: %s", s, l.title),
+		weft: entry{contender: "weft", job: relayed}, target: goal,
+		peers: []entry{{contender: "weft", job: l.job(tcp), as: "Weft, hosting"}},
+	}
+}
+
+func overTLS(l load, goal target) row {
+	r := speed(tcp, l, goal, "grpc")
+	r.id, r.table, r.title = "tls/"+l.id, "With mutual TLS 1.3", "TLS: "+l.title
+	r.weft.job.TLS, r.peers[0].job.TLS = true, true
+	return r
+}
+
 func allocations(t transport, l load, goal target) row {
 	return row{
 		id: fmt.Sprintf("allocs/%s/%s", t, l.id), table: costTable, title: "Allocations per message: " + l.title,

@@ -20,7 +20,7 @@ type ringEnd struct {
 	out     ring.Writer
 }
 
-func openRing(string, bool) (endpoint, error) {
+func openRing(spec) (endpoint, error) {
 	fd, err := unix.MemfdCreate("ring", unix.MFD_CLOEXEC)
 	if err != nil {
 		return nil, err

@@ -28,8 +28,11 @@ type entry struct {
 	as        string // replaces the contender's name in the report
 }
 
+// forInformation ends the heading of each table whose rows have no target.
+const forInformation = "for information"
+
 // allRows is every suite, in the order of the report.
-func allRows() []row { return slices.Concat(rdsRows(), verbsRows()) }
+func allRows() []row { return slices.Concat(rdsRows(), cookieRows(), verbsRows()) }
 
 // A bound is the side of its limit on which a figure must lie.
 type bound string

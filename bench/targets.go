@@ -2,8 +2,8 @@ package main
 
 import "slices"
 
-// This file holds every row of RDS and its target. A latency ratio compares times, so
-// lower is better; the other ratios compare rates.
+// This file holds every row of RDS's datagrams and its target. A latency ratio compares
+// times, so lower is better; the other ratios compare rates.
 
 func rdsRows() []row {
 	return slices.Concat(
@@ -12,6 +12,8 @@ func rdsRows() []row {
 		scaleRows(shm), scaleRows(tcp),
 		weatherRows(shm), weatherRows(tcp),
 		costRows(shm), costRows(tcp),
+		attachedRows(sending), attachedRows(receiving),
+		tlsRows(), nodeInfoRows(),
 	)
 }
 
@@ -79,4 +81,22 @@ func costRows(t transport) []row {
 		idleCPU(t, 100, target{bound: below, limit: 1}),       // percent of a core
 		idleMemory(t, 1000, target{bound: atMost, limit: 64}), // KiB per peer
 	)
+}
+
+func attachedRows(s side) []row {
+	half := target{bound: atLeast, limit: 0.5}
+	return []row{attached(s, smallRate, half), attached(s, medium, half), attached(s, large, half)}
+}
+
+func tlsRows() []row {
+	twice := target{bound: atLeast, limit: 2}
+	return []row{overTLS(smallRate, twice), overTLS(medium, twice)}
+}
+
+func nodeInfoRows() []row {
+	rows := []row{attached(sending, smallLatency, target{}), overTLS(smallLatency, target{})} // a ping-pong is the same from either end
+	for i := range rows {
+		rows[i].table = "Attached processes and TLS: " + forInformation
+	}
+	return rows
 }

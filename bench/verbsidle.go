@@ -115,8 +115,8 @@ type verbsVisitor struct {
 	inbox  []byte     // its receive buffer
 }
 
-func openVerbsVisitor(host string, _ bool) (endpoint, error) {
-	addr, err := netip.ParseAddr(host)
+func openVerbsVisitor(s spec) (endpoint, error) {
+	addr, err := netip.ParseAddr(s.Hosts[0])
 	return &verbsVisitor{config: cm.Config{LocalAddr: addr}}, err
 }
 

@@ -7,7 +7,7 @@ import (
 	"slices"
 )
 
-// An operation is the request that a verbs job posts.
+// An operation is the request that a verbs job posts, or the transfer of a job with cookies.
 type operation string
 
 const (
@@ -24,7 +24,8 @@ type verbsJob struct {
 	Op    operation
 	Alloc bool // the buffers come from verbs.Alloc
 	Wait  bool // CQ.Wait takes the place of Poll
-	Depth int  // of the send queue; 0 to suit the job
+	Depth int  // of the send queue, or fetches outstanding; 0 to suit the job
+	Keep  bool // cookies are registered once, and not for each request
 }
 
 var errOnlyMessages = errors.New("this contender has plain messages only; leave out -op, -alloc, -wait and -depth")
@@ -51,6 +52,19 @@ func (j job) depth() int {
 		return 2048 // a completion takes tens of microseconds to come back
 	}
 	return 256
+}
+
+// outstanding is how many fetches a client has asked for and not yet got.
+func (j job) outstanding() int { return max(j.Verbs.Depth, 1) }
+
+func (j job) checkFetch() error {
+	switch {
+	case j.Verbs.Wait:
+		return errors.New("a fetch has no CQ; leave out -wait")
+	case j.outstanding() > maxOutstanding:
+		return fmt.Errorf("%d fetches outstanding; use 1 to %d", j.outstanding(), maxOutstanding)
+	}
+	return nil
 }
 
 func (j job) checkVerbs() error {

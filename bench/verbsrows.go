@@ -9,7 +9,7 @@ import (
 
 const (
 	verbsCostTable = "Verbs: allocation and idle cost"
-	verbsInfoTable = "Verbs: for information"
+	verbsInfoTable = "Verbs: " + forInformation
 )
 
 // A verbsLoad is a work with one request, on ordinary memory unless it says otherwise.

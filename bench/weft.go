@@ -8,16 +8,27 @@ import (
 	"github.com/weft-rdma/weft/rds"
 )
 
-// A weftEnd is an RDS socket with default settings. The harness chooses its
-// transport through the environment, as a user would.
+// A weftEnd is an RDS socket with default settings, apart from TLS. The harness
+// chooses its transport through the environment, as a user would.
 type weftEnd struct {
 	conn *rds.Conn
 	peer netip.AddrPort
 }
 
-func openWeft(host string, _ bool) (endpoint, error) {
-	conn, err := rds.Listen(net.JoinHostPort(host, "0"))
+func openWeft(s spec) (endpoint, error) { return listenWeft(s) }
+
+func listenWeft(s spec) (*weftEnd, error) {
+	config, err := s.rdsConfig()
+	if err != nil {
+		return nil, err
+	}
+	conn, err := config.Listen(net.JoinHostPort(s.Hosts[0], "0"))
 	return &weftEnd{conn: conn}, err
+}
+
+func (s spec) rdsConfig() (config rds.Config, err error) {
+	config.TLS, err = s.tlsConfig()
+	return config, err
 }
 
 func (e *weftEnd) Addr() string { return e.conn.LocalAddrPort().String() }
