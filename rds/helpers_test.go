@@ -22,11 +22,14 @@ import (
 const patience = 60 * time.Second
 
 func TestMain(m *testing.M) {
-	if role := os.Getenv(childRole); role != "" {
+	switch role := os.Getenv(childRole); role {
+	case "":
+		goleak.VerifyTestMain(m)
+	case "puppet":
+		runPuppet()
+	default:
 		runChild(role)
-		return
 	}
-	goleak.VerifyTestMain(m)
 }
 
 // newHost returns a loopback address that no other test, in any process, is likely to use.
@@ -49,6 +52,8 @@ type path struct {
 	config   rds.Config
 }
 
+var overTCP = rds.Config{DisableSharedMemory: true}
+
 // onEachPath runs a test on shared memory, and on TCP from both sides of the dialling rule.
 func onEachPath(t *testing.T, test func(*testing.T, path)) {
 	t.Run("shm", func(t *testing.T) {
@@ -59,17 +64,21 @@ func onEachPath(t *testing.T, test func(*testing.T, path)) {
 }
 
 func onEachTCPPath(t *testing.T, test func(*testing.T, path)) {
-	tcp := rds.Config{DisableSharedMemory: true}
 	t.Run("tcp-dialling", func(t *testing.T) {
 		t.Parallel()
 		lower, higher := orderedHosts()
-		test(t, path{lower, higher, tcp})
+		test(t, path{lower, higher, overTCP})
 	})
 	t.Run("tcp-knocking", func(t *testing.T) {
 		t.Parallel()
 		lower, higher := orderedHosts()
-		test(t, path{higher, lower, tcp})
+		test(t, path{higher, lower, overTCP})
 	})
+}
+
+// hostElsewhere starts a process on each address, to which later sockets attach.
+func (p path) hostElsewhere(t *testing.T) (from, to *puppet) {
+	return startPuppet(t, anyPort(p.from), p.config), startPuppet(t, anyPort(p.to), p.config)
 }
 
 func (p path) sender(t testing.TB) *rds.Conn {

@@ -58,18 +58,26 @@ type child struct {
 	says *bufio.Scanner
 }
 
+// spawn starts a child that lasts no longer than the test.
+func spawn(t *testing.T, role, argument string, env []string) (cmd *exec.Cmd, stdin io.WriteCloser, stdout io.Reader) {
+	t.Helper()
+	cmd = exec.Command(os.Args[0], argument)
+	// The race detector would pause for a second at exit, and let a child that has a race go on.
+	cmd.Env = slices.Concat(os.Environ(), env, []string{childRole + "=" + role, "GORACE=atexit_sleep_ms=0 halt_on_error=1"})
+	cmd.Stderr = os.Stderr
+	stdin, err := cmd.StdinPipe()
+	must(t, err)
+	stdout, err = cmd.StdoutPipe()
+	must(t, errors.Join(err, cmd.Start()))
+	t.Cleanup(child{Cmd: cmd}.kill)
+	return cmd, stdin, stdout
+}
+
 // startChild takes the role "echo", "deaf", or the address of an echo to play ping-pong with.
 func startChild(t *testing.T, role string, addr netip.AddrPort, config rds.Config) child {
 	t.Helper()
-	cmd := exec.Command(os.Args[0], addr.String())
-	cmd.Env = append(os.Environ(), childRole+"="+role, fmt.Sprint("WEFT_SHM=", !config.DisableSharedMemory))
-	cmd.Stderr = os.Stderr
-	_, err := cmd.StdinPipe()
-	must(t, err)
-	stdout, err := cmd.StdoutPipe()
-	must(t, errors.Join(err, cmd.Start()))
+	cmd, _, stdout := spawn(t, role, addr.String(), []string{fmt.Sprint("WEFT_SHM=", !config.DisableSharedMemory)})
 	c := child{cmd, addr, bufio.NewScanner(stdout)}
-	t.Cleanup(c.kill)
 	if !c.says.Scan() {
 		t.Fatal("the child did not start")
 	}
@@ -128,27 +136,6 @@ func TestAStoppedPeerIsWaitedForBeyondTheTimeout(t *testing.T) {
 		peer.echoes(t, a, sized(100_000), 200)
 		must(t, sized(100).receive(newcomer, peer.addr, 0, 1))
 	})
-}
-
-func TestASecondProcessOnAnAddressIsToldWhenItNeedsTCP(t *testing.T) {
-	tcp := rds.Config{DisableSharedMemory: true, Timeout: time.Second}
-	shared, remote := newHost(), newHost()
-	first := startChild(t, "echo", netip.AddrPortFrom(shared, 4000), tcp)
-	second, far := listen(t, tcp, netip.AddrPortFrom(shared, 4001)), listen(t, tcp, netip.AddrPortFrom(remote, 4000))
-
-	first.echoes(t, second, mixed, 100)
-	_, err := second.WriteTo(nil, far.LocalAddr())
-	wantError(t, err, rds.ErrNodeTaken)
-	_, err = tcp.ListenNode(shared.String())
-	wantError(t, err, rds.ErrNodeTaken)
-	must(t, sized(1).send(far, second.LocalAddrPort(), 0, 1))
-	if err := far.Flush(within(t, patience)); !strings.Contains(wantReport(t, err).Error(), "does not host") {
-		t.Fatal(err)
-	}
-
-	first.kill()
-	exchange(t, listen(t, rds.Config{DisableSharedMemory: true}, netip.AddrPortFrom(remote, 0)), second)
-	exchange(t, second, far)
 }
 
 func TestAReceiverWithNoDescriptorLeftSaysSo(t *testing.T) {
@@ -216,10 +203,11 @@ func cpuTime(t *testing.T, pid int) time.Duration {
 	return time.Duration(ts.Nano())
 }
 
-func residentShared(t *testing.T, pid int) (kib int) {
+// resident returns one of the measures of a process's memory in /proc/PID/status.
+func resident(t *testing.T, pid int, measure string) (kib int) {
 	status, err := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/status")
 	must(t, err)
-	_, rest, _ := strings.Cut(string(status), "RssShmem:")
+	_, rest, _ := strings.Cut(string(status), measure+":")
 	_, err = fmt.Sscan(rest, &kib)
 	must(t, err)
 	return kib
@@ -235,7 +223,7 @@ func TestAHundredIdlePeersCostNoCPUAndGiveBackTheirRings(t *testing.T) {
 		eventually(t, "a second passes with under 1% of a core and 16 KiB of rings a peer", func() bool {
 			before := cpuTime(t, hub.Process.Pid)
 			time.Sleep(time.Second)
-			return cpuTime(t, hub.Process.Pid)-before < 10*time.Millisecond && residentShared(t, hub.Process.Pid) <= 100*16
+			return cpuTime(t, hub.Process.Pid)-before < 10*time.Millisecond && resident(t, hub.Process.Pid, "RssShmem") <= 100*16
 		})
 	}
 }
