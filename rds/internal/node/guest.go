@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
 	"time"
 
@@ -87,6 +88,9 @@ func (h *host) admit(c *net.UnixConn, cred unix.Ucred) (err error) {
 	defer n.mu.Unlock()
 	if h.ending.Err() != nil {
 		return nil
+	}
+	if os.Geteuid() != 0 && !isTrusted(cred.Uid) { // it would speak under this user's certificate
+		return fmt.Errorf("only a node that root hosts serves other users, such as %d", cred.Uid)
 	}
 	if len(h.guests) >= MaxGuests {
 		return fmt.Errorf("%d processes are attached to the node already", MaxGuests)

@@ -295,6 +295,9 @@ func (p *peer) dial(ctx context.Context, r route, id uint64) (*handshake, error)
 		return shake, nil
 	}
 	shake.close()
+	if err != nil && ctx.Err() == nil && (n.identity.Load() != nil || errors.Is(err, errPeerHasTLS)) {
+		n.log.Warn("handshake failed", "to", r.remote, "cause", err)
+	}
 	if !p.weDial() && (err == nil || errors.Is(err, errHungUp)) {
 		err = fmt.Errorf("the peer takes connections but has not dialled back; let it allow and reach TCP %v", netip.AddrPortFrom(r.local, wire.Port))
 	}
