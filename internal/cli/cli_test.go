@@ -37,10 +37,10 @@ func TestInfoTables(t *testing.T) {
 		{PID: 7, Command: hostile, RDS: inspect.RDS{
 			Counters: map[string]uint64{"sent": 2, hostile: 1},
 			Sockets: []inspect.Socket{{
-				Addr: local, SendBuffer: 10, ReceiveBuffer: 20, QueuedDatagrams: 3, QueuedBytes: 30, Congested: true,
+				Addr: local, SendBuffer: 10, ReceiveBuffer: 20, QueuedDatagrams: 3, QueuedBytes: 30, Congested: true, Regions: 12,
 				Flows: []inspect.Flow{{Dst: remote, Transport: "tcp", Open: true, Accepted: 9, Unsent: 4, Unacknowledged: 5, QueuedBytes: 90}},
 			}},
-			Connections: []inspect.Connection{{Local: local, Remote: remote, State: "up", Dialect: "linux", Sent: 5, Received: 6, Connects: 1, LastError: hostile}},
+			Connections: []inspect.Connection{{Local: local, Remote: remote, Peer: remote.Addr(), State: "up", Dialect: "linux", Sent: 5, Received: 6, Connects: 1, LastError: hostile}},
 		}},
 		{PID: 8, RDS: inspect.RDS{Counters: map[string]uint64{"sent": 3}}},
 	}
@@ -55,17 +55,45 @@ func TestInfoTables(t *testing.T) {
 		rows = append(rows, oneLine(line))
 	}
 	for _, want := range []string{
-		flow + "up linux 1 " + escaped,
+		flow + "up linux 1 192.0.2.2 no " + escaped,
 		"sent 5",
 		"192.0.2.1 4000 0.0.0.0 0 10 20 0 1 7 " + escaped,
 		"192.0.2.1 192.0.2.2 0 6 7 --C-",
 		flow + "tcp open 9 90",
 		"192.0.2.1 4000 3 30",
+		"192.0.2.1 4000 12",
 		flow + "4",
 		flow + "5",
 	} {
 		if !slices.Contains(rows, want) {
 			t.Errorf("no row %q in:\n%s", want, &out)
+		}
+	}
+}
+
+func TestInfoShowsEachConnectionOnce(t *testing.T) {
+	own, spare := netip.MustParseAddr("192.0.2.1"), netip.MustParseAddrPort("198.51.100.1:40000")
+	process := func(pid int, role string) inspect.Process {
+		return inspect.Process{PID: pid, Command: "db", RDS: inspect.RDS{
+			Nodes: []inspect.Node{{Addr: own, Role: role, TLS: true, Paths: []netip.Addr{spare.Addr()}, Allow: []netip.Prefix{netip.PrefixFrom(own, 32)}}},
+			Connections: []inspect.Connection{{
+				Local: spare, Remote: netip.MustParseAddrPort("198.51.100.2:16385"), Peer: own.Next(),
+				State: "up", TLS: true, Relayed: role != "host", Connects: uint64(pid),
+			}},
+		}}
+	}
+	guests := []inspect.Process{process(1, "attached"), process(2, "attached")}
+	for connects, processes := range map[string][]inspect.Process{"1": guests, "3": append(guests, process(3, "host"))} {
+		var out strings.Builder
+		if err := printTables(&out, infoTables, processes); err != nil {
+			t.Fatal(err)
+		}
+		for _, once := range []string{
+			"16385", "16385 up - " + connects + " 192.0.2.2 yes", "192.0.2.1 192.0.2.2 0 1 1 --C-", "192.0.2.1 attached 0 yes 198.51.100.1 192.0.2.1/32 2 db",
+		} {
+			if strings.Count(oneLine(out.String()), once) != 1 {
+				t.Errorf("want %q once in:\n%s", once, &out)
+			}
 		}
 	}
 }

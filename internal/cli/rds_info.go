@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/netip"
 	"slices"
 	"strings"
 	"text/tabwriter"
@@ -20,7 +21,7 @@ func newRDSInfo() *cobra.Command {
 	var timeout time.Duration
 	cmd := &cobra.Command{
 		Use:   "rds-info [flags]",
-		Short: "Show the sockets, connections, queues and counters of running Weft processes",
+		Short: "Show the sockets, nodes, connections, queues and counters of running Weft processes",
 		Long: `Show the RDS state of this user's Weft processes in this network namespace; root
 sees every user's. Flags pick tables, and with none all are shown. Sockets of the
 Linux kernel's RDS are not included.`,
@@ -48,12 +49,23 @@ Linux kernel's RDS are not included.`,
 	addForeignFlags(cmd,
 		foreignFlag{name: "ib", shorthand: "I", refusal: noIB},
 		foreignFlag{name: "ib-fields", shorthand: "o", neutral: "none", refusal: noIB},
-		foreignFlag{name: "paths", shorthand: "p", refusal: "a connection has one path, which -T shows"},
+		foreignFlag{name: "paths", shorthand: "p", refusal: "a connection uses one path at a time, which -T shows; --nodes shows the spare ones"},
 		foreignFlag{name: "all-namespaces", shorthand: "N", refusal: "use ip netns exec for each namespace"},
 		foreignFlag{name: "all-families", shorthand: "a"},
 		foreignFlag{name: "verbose", shorthand: "v"},
 	)
 	return cmd
+}
+
+// describeOwner returns what rds-info would show of the process that has bound addr, which package rds does not tell.
+func describeOwner(ctx context.Context, addr netip.AddrPort) inspect.RDS {
+	processes, _ := inspect.Collect(ctx) // the others need not answer
+	for _, p := range processes {
+		if slices.ContainsFunc(p.RDS.Sockets, func(s inspect.Socket) bool { return s.Addr == addr }) {
+			return p.RDS
+		}
+	}
+	return inspect.RDS{}
 }
 
 func chosenTables(cmd *cobra.Command) []infoTable {

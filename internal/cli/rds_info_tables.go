@@ -21,11 +21,11 @@ type (
 	addRow    func(cells ...any)
 )
 
-// infoTables keeps the order and the titles of rds-tools. Flows are Weft's own.
+// infoTables keeps the order and the titles of rds-tools. Nodes, flows and regions are Weft's own.
 var infoTables = []infoTable{
 	{
 		"tcp", "T", "show the TCP connections between nodes",
-		"TCP Connections", "LocalAddr LPort RemoteAddr RPort State Peer Connects LastError", perConnection(tcpRow),
+		"TCP Connections", "LocalAddr LPort RemoteAddr RPort State Peer Connects RemoteNode TLS LastError", perConnection(tcpRow),
 	},
 	{
 		"counters", "c", "show the counters, summed over the processes",
@@ -38,6 +38,14 @@ var infoTables = []infoTable{
 	{
 		"connections", "n", "show the connections to other nodes",
 		"RDS Connections", "LocalAddr RemoteAddr Tos NextTX NextRX Flgs", perConnection(connectionRow),
+	},
+	{
+		"nodes", "", "show each process's part in the nodes of its addresses, and their settings",
+		"RDS Nodes", "Addr Role Guests TLS Paths Allow Pid Comm", nodeRows,
+	},
+	{
+		"regions", "", "show the sockets that have memory registered for RDMA",
+		"RDMA Regions", "LocalAddr LPort Regions", perSocket(regionRow),
 	},
 	{
 		"flows", "f", "show each socket's destinations, on this host and others",
@@ -57,14 +65,33 @@ var infoTables = []infoTable{
 	},
 }
 
-func perConnection(row func(inspect.Connection, addRow)) rowSource {
+// perConnection adds a row for each pair of nodes. Every process of an address reports the
+// connection, and the host knows it best, but another user's host cannot be asked.
+func perConnection(row func(node netip.Addr, c inspect.Connection, add addRow)) rowSource {
 	return func(processes []inspect.Process, add addRow) {
-		for _, process := range processes {
-			for _, connection := range process.RDS.Connections {
-				row(connection, add)
+		shown := map[[2]netip.Addr]bool{}
+		for _, relayed := range []bool{false, true} {
+			for _, process := range processes {
+				for _, c := range process.RDS.Connections {
+					node := nodeOf(process, c.Local.Addr())
+					if pair := [2]netip.Addr{node, c.Peer}; c.Relayed == relayed && !shown[pair] {
+						shown[pair] = true
+						row(node, c, add)
+					}
+				}
 			}
 		}
 	}
+}
+
+// nodeOf returns the address of the node that has a path from local.
+func nodeOf(p inspect.Process, local netip.Addr) netip.Addr {
+	for _, node := range p.RDS.Nodes {
+		if slices.Contains(node.Paths, local) {
+			return node.Addr
+		}
+	}
+	return local
 }
 
 func perSocket(row func(inspect.Process, inspect.Socket, addRow)) rowSource {
@@ -109,14 +136,36 @@ func counterRows(processes []inspect.Process, add addRow) {
 	}
 }
 
-func tcpRow(c inspect.Connection, add addRow) {
-	add(c.Local.Addr(), c.Local.Port(), c.Remote.Addr(), c.Remote.Port(), c.State, cmp.Or(c.Dialect, "-"), c.Connects, cmp.Or(c.LastError, "-"))
+func nodeRows(processes []inspect.Process, add addRow) {
+	for _, p := range processes {
+		for _, n := range p.RDS.Nodes {
+			add(n.Addr, n.Role, n.Guests, yesOrNo(n.TLS), cmp.Or(joinItems(n.Paths), "-"), cmp.Or(joinItems(n.Allow), "all"), p.PID, p.Command)
+		}
+	}
 }
 
-func connectionRow(c inspect.Connection, add addRow) {
+func yesOrNo(on bool) string {
+	if on {
+		return "yes"
+	}
+	return "no"
+}
+
+func regionRow(_ inspect.Process, s inspect.Socket, add addRow) {
+	if s.Regions > 0 {
+		add(s.Addr.Addr(), s.Addr.Port(), s.Regions)
+	}
+}
+
+func tcpRow(_ netip.Addr, c inspect.Connection, add addRow) {
+	add(c.Local.Addr(), c.Local.Port(), c.Remote.Addr(), c.Remote.Port(), c.State, cmp.Or(c.Dialect, "-"), c.Connects,
+		c.Peer, yesOrNo(c.TLS), cmp.Or(c.LastError, "-"))
+}
+
+func connectionRow(node netip.Addr, c inspect.Connection, add addRow) {
 	const tos = 0
 	flags := cmp.Or(map[string]string{"up": "--C-", "connecting": "-c--"}[c.State], "----")
-	add(c.Local.Addr(), c.Remote.Addr(), tos, c.Sent+1, c.Received+1, flags)
+	add(node, c.Peer, tos, c.Sent+1, c.Received+1, flags)
 }
 
 // socketRow keeps the columns that Weft has no use for, so that scripts find the others in their places.

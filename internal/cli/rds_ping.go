@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -17,6 +18,7 @@ const loopbackPings = 3
 
 type pingFlags struct {
 	ping             perf.Ping
+	node             nodeFlags
 	from             string
 	asJSON, loopback bool
 }
@@ -40,6 +42,7 @@ address, such as weft node. The exit status is 0 if any ping was answered.`,
 	addTimeoutFlag(cmd, &f.ping.Timeout, 3*time.Second, "wait this long for each answer")
 	addJSONFlag(cmd, &f.asJSON)
 	addLoopbackFlag(cmd, &f.loopback, "from")
+	addNodeFlags(cmd, &f.node)
 	addForeignFlags(cmd, tosFlag, foreignFlag{name: "sockets", shorthand: "n", neutral: "8"})
 	return cmd
 }
@@ -89,8 +92,13 @@ func (f *pingFlags) pingAll(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
+	config, err := f.node.config()
+	if err != nil {
+		return err
+	}
 	// The library's own limit is the later one, so that an unanswered ping is always reported in the same words.
-	conn, err := rds.Config{Timeout: f.ping.Timeout + time.Second}.Listen(from.String())
+	config.Timeout = f.ping.Timeout + time.Second
+	conn, err := config.Listen(from.String())
 	if err != nil {
 		return err
 	}
@@ -119,9 +127,22 @@ func (f *pingFlags) pingAll(cmd *cobra.Command) error {
 		report.print(out)
 	}
 	if report.Received == 0 {
-		return fmt.Errorf("no answer from %v; it needs a Weft process such as weft node, or Linux's rds_tcp, on TCP port %d", report.To, rds.NodePort)
+		return fmt.Errorf("no answer from %v%s; it needs a Weft process such as weft node, or Linux's rds_tcp, on TCP port %d",
+			report.To, lastObstacle(cmd.Context(), conn, report.To), rds.NodePort)
 	}
 	return err
+}
+
+// lastObstacle returns, in brackets, why conn has no connection to peer, if that is known.
+func lastObstacle(ctx context.Context, conn *rds.Conn, peer netip.Addr) string {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second) // Ctrl-C is how most runs end
+	defer cancel()
+	for _, c := range describeOwner(ctx, conn.LocalAddrPort()).Connections {
+		if c.Peer == peer && c.State != "up" && c.LastError != "" {
+			return " (" + c.LastError + ")"
+		}
+	}
+	return ""
 }
 
 func (o pingOutcome) print(w io.Writer) {

@@ -16,6 +16,7 @@ import (
 
 func newRecv() *cobra.Command {
 	var timeout time.Duration
+	var node nodeFlags
 	cmd := &cobra.Command{
 		Use:   "recv [flags] ADDR:PORT",
 		Short: "Write one sender's stream to standard output",
@@ -24,25 +25,26 @@ The exit status is 0 only if all of it was written. Port 0 picks a port.`,
 		Example: `  weft recv 192.0.2.1:4000 > copy
   weft recv '[2001:db8::1]:4000' | tar x`,
 		Args: exactArgs(1),
-		RunE: func(cmd *cobra.Command, args []string) error { return runRecv(cmd, args[0], timeout) },
+		RunE: func(cmd *cobra.Command, args []string) error { return runRecv(cmd, args[0], &node, timeout) },
 	}
 	addTimeoutFlag(cmd, &timeout, defaultTimeout, "give up on a sender that is gone or unreachable for this long")
+	addNodeFlags(cmd, &node)
 	return cmd
 }
 
-func runRecv(cmd *cobra.Command, address string, timeout time.Duration) error {
+func runRecv(cmd *cobra.Command, address string, node *nodeFlags, timeout time.Duration) error {
 	addr, err := resolveAddrPort(address)
 	if err != nil {
 		return err
 	}
-	endpoint, err := transfer.Listen(addr, timeout)
+	endpoint, err := listenForTransfer(addr, node, timeout)
 	if err != nil {
 		return err
 	}
 	if addr.Port() == 0 && !isLoopbackPeer(cmd) {
 		fmt.Fprintln(cmd.ErrOrStderr(), "listening on", endpoint.Addr())
 	}
-	warnIfUnreachable(cmd, addr.Addr())
+	go warnIfUnreachable(cmd, endpoint.Addr()) // a stopped process would hold it up
 	announce(cmd, endpoint.Addr())
 	signal.Ignore(syscall.SIGPIPE) // live to tell the sender of a closed pipe
 	written, err := transfer.Receive(cmd.Context(), endpoint, os.Stdout)
@@ -52,15 +54,23 @@ func runRecv(cmd *cobra.Command, address string, timeout time.Duration) error {
 	return nil
 }
 
-// warnIfUnreachable says so if only this host can send to a socket that is bound to ip.
-func warnIfUnreachable(cmd *cobra.Command, ip netip.Addr) {
-	if ip.IsLoopback() {
-		return
-	}
-	node, err := rds.Config{}.ListenNode(ip.String())
+func listenForTransfer(addr netip.AddrPort, node *nodeFlags, timeout time.Duration) (*transfer.Endpoint, error) {
+	config, err := node.config()
 	if err != nil {
-		fmt.Fprintln(cmd.ErrOrStderr(), "warning: other hosts cannot reach this port:", err)
+		return nil, err
+	}
+	config.Timeout = timeout
+	return transfer.Listen(addr, config)
+}
+
+// warnIfUnreachable says so if only this host can send to the socket at addr.
+func warnIfUnreachable(cmd *cobra.Command, addr netip.AddrPort) {
+	if addr.Addr().IsLoopback() {
 		return
 	}
-	node.Close()
+	for _, node := range describeOwner(cmd.Context(), addr).Nodes {
+		if node.Addr == addr.Addr() && node.Role == "waiting" {
+			remark(cmd, "warning: other hosts cannot reach this port while the kernel or another user has TCP port %d of %v", rds.NodePort, node.Addr)
+		}
+	}
 }

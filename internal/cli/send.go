@@ -13,6 +13,7 @@ import (
 )
 
 type sendFlags struct {
+	node     nodeFlags
 	from     string
 	timeout  time.Duration
 	loopback bool
@@ -34,6 +35,7 @@ it wrote all of it.`,
 	cmd.Flags().StringVar(&f.from, "from", "", "send from this local `address`, with or without a port (default: by the routing table)")
 	addTimeoutFlag(cmd, &f.timeout, defaultTimeout, "give up on a receiver that is absent or unreachable for this long")
 	addLoopbackFlag(cmd, &f.loopback, "from")
+	addNodeFlags(cmd, &f.node)
 	return cmd
 }
 
@@ -81,7 +83,7 @@ func (f *sendFlags) send(ctx context.Context, dst netip.AddrPort, input *os.File
 	if from == dst {
 		return fmt.Errorf("--from %v is the receiver's own port; give another, or none", from)
 	}
-	endpoint, err := transfer.Listen(from, f.timeout)
+	endpoint, err := listenForTransfer(from, &f.node, f.timeout)
 	if err != nil {
 		return err
 	}

@@ -31,13 +31,13 @@ type Endpoint struct {
 	timeout time.Duration
 }
 
-// Listen binds addr. A peer that is absent or unreachable is waited for as long as timeout, which must be positive.
-func Listen(addr netip.AddrPort, timeout time.Duration) (*Endpoint, error) {
-	conn, err := rds.Config{Timeout: timeout}.Listen(addr.String())
+// Listen binds addr. A peer that is absent or unreachable is waited for as long as config.Timeout, which must be positive.
+func Listen(addr netip.AddrPort, config rds.Config) (*Endpoint, error) {
+	conn, err := config.Listen(addr.String())
 	if err != nil {
 		return nil, err
 	}
-	return &Endpoint{conn: conn, timeout: timeout}, nil
+	return &Endpoint{conn: conn, timeout: config.Timeout}, nil
 }
 
 // Addr returns the bound address.

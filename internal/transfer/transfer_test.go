@@ -13,6 +13,8 @@ import (
 	"testing/iotest"
 	"time"
 
+	"github.com/weft-rdma/weft/rds"
+
 	"go.uber.org/goleak"
 )
 
@@ -28,7 +30,7 @@ func listen(t *testing.T, addr netip.AddrPort, timeout time.Duration) *Endpoint 
 	if !addr.IsValid() {
 		addr = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, byte(1 + rand.N(254)), byte(rand.N(256)), 7}), 0)
 	}
-	e, err := Listen(addr, timeout)
+	e, err := Listen(addr, rds.Config{Timeout: timeout})
 	if err != nil {
 		t.Fatal(err)
 	}
