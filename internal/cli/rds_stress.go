@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"strconv"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
@@ -13,11 +12,10 @@ import (
 	"github.com/weft-rdma/weft/internal/wire/stress"
 )
 
-const loopbackSeconds = 2
-
 type stressFlags struct {
 	options               stress.Options
 	config                perf.StressConfig
+	node                  nodeFlags
 	local, remote         string
 	showParams, histogram bool
 	asJSON, loopback      bool
@@ -33,6 +31,7 @@ rds-stress. The passive end (-r) starts first; the active end (-s) dictates the
 options. The exit status is 0 only if nothing was lost, repeated, reordered or
 corrupted and the peer stayed to the end. Ctrl-C ends the run and prints the summary.`,
 		Example: `  weft rds-stress --loopback                           # both ends here, verified, for 2 s
+  weft rds-stress --loopback -D 1M                     # the same, with an RDMA transfer for each request
   weft rds-stress -r 192.0.2.1                         # the passive end
   weft rds-stress -s 192.0.2.1 -v -q 64K -d 8 -T 10    # the active end`,
 		Args: exactArgs(0),
@@ -43,6 +42,7 @@ corrupted and the peer stayed to the end. Ctrl-C ends the run and prints the sum
 	flags.StringVarP(&f.local, "recv-addr", "r", "", "use this local `address`; without -s, wait on it for the active end")
 	flags.StringVarP(&f.remote, "send-addr", "s", "", "be the active end, toward this `address`")
 	flags.Uint16VarP(&f.options.Port, "port", "p", 4000, "TCP control `port`; the tasks bind the RDS ports after it")
+	addNodeFlags(cmd, &f.node) // first, since here they do not exclude --loopback
 	addLoopbackFlag(cmd, &f.loopback, "recv-addr", "send-addr")
 	addAgreedFlags(flags, &f.options)
 	flags.BoolVarP(&f.options.SummaryOnly, "report-summary", "z", false, "print the summary only")
@@ -67,21 +67,15 @@ func addAgreedFlags(flags *pflag.FlagSet, o *stress.Options) {
 	flags.BoolVarP(&o.Verify, "verify", "v", false, "check payloads as well as headers (default with --loopback)")
 	flags.BoolVarP(&o.OneWay, "one-way", "o", false, "only the active end sends requests")
 	flags.Var((*zeroOrOne)(&o.CongestionMonitor), "use-cong-monitor", "wait for the congestion monitor rather than retry")
+	addRDMAFlags(flags, &o.RDMA)
 }
 
 func foreignStressFlags() []foreignFlag {
-	const noRDMA = "Weft's RDS has no RDMA transfers; leave it out"
+	const alwaysNotified = "every transfer is notified, since that is how its outcome is checked; leave it out"
 	return []foreignFlag{
 		tosFlag,
-		{name: "rdma-bytes", shorthand: "D", neutral: "0", refusal: noRDMA},
-		{name: "rdma-buffers", shorthand: "I", neutral: "1", refusal: noRDMA},
-		{name: "rdma-mode", shorthand: "M", neutral: "0", refusal: noRDMA},
-		{name: "rdma-use-once", neutral: "0", refusal: noRDMA},
-		{name: "rdma-use-get-mr", neutral: "0", refusal: noRDMA},
-		{name: "rdma-use-fence", neutral: "1", refusal: noRDMA},
-		{name: "rdma-cache-mrs", neutral: "0", refusal: noRDMA},
-		{name: "rdma-alignment", neutral: "0", refusal: noRDMA},
-		{name: "rdma-key-o-meter", refusal: noRDMA},
+		{name: "rdma-use-notify", neutral: "1", refusal: alwaysNotified},
+		{name: "rdma-use-notifier", neutral: "1", refusal: alwaysNotified},
 		{name: "async", refusal: "sends have no completion notices; leave it out"},
 		{name: "reset", refusal: "use ss --kill on the TCP connection"},
 		{name: "cancel-sent-to", refusal: "every run cancels what is left when it ends; leave it out"},
@@ -90,7 +84,6 @@ func foreignStressFlags() []foreignFlag {
 		{name: "show-perfdata", refusal: "use --json"},
 		{name: "show-outliers", neutral: "none", refusal: "use --show-histogram"},
 		{name: "rtprio", shorthand: "R"},
-		{name: "rdma-use-notify", neutral: "1"},
 		{name: "disable-inq"},
 	}
 }
@@ -98,8 +91,12 @@ func foreignStressFlags() []foreignFlag {
 func (f *stressFlags) run(cmd *cobra.Command) error {
 	printer := newStressPrinter(cmd, f)
 	var result *perf.StressResult
-	var err error
+	err := completeRDMAOptions(cmd.Flags(), &f.options.RDMA, f.loopback || f.remote != "")
+	if err == nil {
+		f.config.Socket, err = f.node.config()
+	}
 	switch {
+	case err != nil:
 	case f.loopback:
 		result, err = f.runLoopback(cmd, printer)
 	case f.remote != "":
@@ -115,27 +112,6 @@ func (f *stressFlags) run(cmd *cobra.Command) error {
 		return err
 	}
 	return errors.Join(err, printer.summary(result, err))
-}
-
-func (f *stressFlags) runLoopback(cmd *cobra.Command, printer *stressPrinter) (*perf.StressResult, error) {
-	given, o := cmd.Flags().Changed, &f.options
-	if !given("verify") {
-		o.Verify = true
-	}
-	if !given("time") {
-		o.Seconds = loopbackSeconds
-	}
-	if !given("port") {
-		o.Port = 0
-	}
-	passive, err := startPeer(nil, "rds-stress", "-r", unusedLoopback().String(), "-p", strconv.Itoa(int(o.Port)), "--timeout", f.config.Timeout.String())
-	if err != nil {
-		return nil, err
-	}
-	o.Passive, o.Port = passive.addr.Addr(), passive.addr.Port()
-	f.local = unusedLoopback().String()
-	result, err := f.runActive(cmd, printer)
-	return result, passive.finish(err)
 }
 
 func (f *stressFlags) runActive(cmd *cobra.Command, printer *stressPrinter) (*perf.StressResult, error) {

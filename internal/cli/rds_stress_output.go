@@ -19,20 +19,22 @@ type stressReport struct {
 	Error     string         `json:"error,omitempty"`
 	Params    stressParams   `json:"params"`
 	Checked   uint64         `json:"datagrams_checked"`
+	RDMA      *rdmaTotals    `json:"rdma,omitempty"`
 	Summary   stressRates    `json:"summary"`
 	Intervals []stressRates  `json:"intervals,omitempty"`
 	Histogram []histogramRow `json:"histogram,omitempty"`
 }
 
 type stressParams struct {
-	Active      netip.Addr `json:"active"`
-	Passive     netip.Addr `json:"passive"`
-	Tasks       uint16     `json:"tasks"`
-	Depth       uint32     `json:"depth"`
-	RequestSize uint32     `json:"request_bytes"`
-	AckSize     uint32     `json:"ack_bytes"`
-	Verify      bool       `json:"verify"`
-	OneWay      bool       `json:"one_way"`
+	Active      netip.Addr  `json:"active"`
+	Passive     netip.Addr  `json:"passive"`
+	Tasks       uint16      `json:"tasks"`
+	Depth       uint32      `json:"depth"`
+	RequestSize uint32      `json:"request_bytes"`
+	AckSize     uint32      `json:"ack_bytes"`
+	Verify      bool        `json:"verify"`
+	OneWay      bool        `json:"one_way"`
+	RDMA        *rdmaParams `json:"rdma,omitempty"`
 }
 
 type stressRates struct {
@@ -40,6 +42,8 @@ type stressRates struct {
 	Sent       float64  `json:"tx_per_second"`
 	Received   float64  `json:"rx_per_second"`
 	Bytes      float64  `json:"bytes_per_second"`
+	RDMAIn     float64  `json:"rdma_in_bytes_per_second"`
+	RDMAOut    float64  `json:"rdma_out_bytes_per_second"`
 	SendCall   float64  `json:"send_call_us"`
 	RTT        latency  `json:"rtt_us"`
 	CPUPercent *float64 `json:"cpu_percent,omitempty"`
@@ -83,11 +87,12 @@ func (p *stressPrinter) start(o stress.Options) {
 	p.report.Params = stressParams{
 		Active: o.Active, Passive: o.Passive, Tasks: o.Tasks, Depth: o.Depth,
 		RequestSize: o.RequestSize, AckSize: o.AckSize, Verify: o.Verify, OneWay: o.OneWay,
+		RDMA: newRDMAParams(o.RDMA),
 	}
 	if p.flags.showParams {
-		p.text("Options:\n  Tasks      %d\n  Depth      %d\n  Req size   %d\n  ACK size   %d\n", o.Tasks, o.Depth, o.RequestSize, o.AckSize)
+		p.text("Options:\n  Tasks      %d\n  Depth      %d\n  Req size   %d\n  ACK size   %d\n%v", o.Tasks, o.Depth, o.RequestSize, o.AckSize, p.report.Params.RDMA.lines())
 	}
-	p.text("%4s %8s %8s %12s %8s %8s %7s %8s %6s", "tsks", "tx/s", "rx/s", "tx+rx K/s", "mbi K/s", "mbo K/s", "tx us/c", "rtt us", "cpu %")
+	p.text("%4s %8s %8s %12s %11s %11s %7s %8s %6s", "tsks", "tx/s", "rx/s", "tx+rx K/s", "mbi K/s", "mbo K/s", "tx us/c", "rtt us", "cpu %")
 }
 
 func (p *stressPrinter) interval(sample *perf.StressSample) {
@@ -104,6 +109,7 @@ func (p *stressPrinter) rates(s *perf.StressSample) stressRates {
 	rates := stressRates{
 		Seconds: s.Elapsed.Seconds(), Sent: s.PerSecond(s.RequestsSent), Received: s.PerSecond(s.RequestsReceived),
 		Bytes: s.PerSecond(s.Bytes), SendCall: microseconds(s.MeanSend()), RTT: summarise(&s.RTT),
+		RDMAIn: s.PerSecond(s.RDMAIn), RDMAOut: s.PerSecond(s.RDMAOut),
 	}
 	if p.flags.config.MeasureCPU {
 		rates.CPUPercent = new(s.CPUPercent)
@@ -113,18 +119,18 @@ func (p *stressPrinter) rates(s *perf.StressSample) stressRates {
 
 // row has the columns of rds-tools, widened for higher rates.
 func (p *stressPrinter) row(r stressRates, suffix string) {
-	const rdmaRate = 0.0
 	cpu := -1.0
 	if r.CPUPercent != nil {
 		cpu = *r.CPUPercent
 	}
-	p.text("%4d %8.0f %8.0f %12.2f %8.2f %8.2f %7.2f %8.2f %6.2f%s",
-		p.report.Params.Tasks, r.Sent, r.Received, r.Bytes/1024, rdmaRate, rdmaRate, r.SendCall, r.RTT.Mean, cpu, suffix)
+	p.text("%4d %8.0f %8.0f %12.2f %11.2f %11.2f %7.2f %8.2f %6.2f%s",
+		p.report.Params.Tasks, r.Sent, r.Received, r.Bytes/1024, r.RDMAIn/1024, r.RDMAOut/1024, r.SendCall, r.RTT.Mean, cpu, suffix)
 }
 
 func (p *stressPrinter) summary(result *perf.StressResult, verdict error) error {
 	r, rtts := &p.report, &result.Measured.RTT
 	r.OK, r.Error, r.Checked, r.Summary = verdict == nil, errorText(verdict), result.Checked, p.rates(&result.Measured)
+	r.RDMA = newRDMATotals(result.RDMA, r.Params.RDMA)
 	if p.flags.histogram {
 		r.Histogram = histogramRows(rtts)
 	}
@@ -132,7 +138,7 @@ func (p *stressPrinter) summary(result *perf.StressResult, verdict error) error 
 		return printJSON(p.stdout, r)
 	}
 	if !p.summaryOnly {
-		p.text("%s", strings.Repeat("-", 77))
+		p.text("%s", strings.Repeat("-", 83))
 	}
 	p.row(r.Summary, "  (average)")
 	if p.flags.histogram {
@@ -143,6 +149,9 @@ func (p *stressPrinter) summary(result *perf.StressResult, verdict error) error 
 	}
 	if rtt := r.Summary.RTT; rtts.Count() > 0 {
 		p.text("round-trip latency, us: min %.2f, median %.2f, 99%% %.2f, 99.9%% %.2f, max %.2f", rtt.Min, rtt.P50, rtt.P99, rtt.P999, rtt.Max)
+	}
+	if r.RDMA != nil {
+		p.text("%s", r.RDMA.lines(r.Params.Verify))
 	}
 	switch {
 	case verdict != nil:
