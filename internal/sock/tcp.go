@@ -100,6 +100,7 @@ type Health struct {
 	WindowShut bool
 	Silence    time.Duration // since it was last heard
 	RoundTrip  time.Duration
+	Acked      uint64 // bytes, since the connection was made
 }
 
 // Health is the zero value if nothing is owed.
@@ -115,7 +116,7 @@ func (t *TCP) Health() Health {
 	if windowShut && info.Unacked == 0 && info.Probes < 2 {
 		return Health{}
 	}
-	return Health{true, windowShut, time.Duration(info.Last_ack_recv) * time.Millisecond, time.Duration(info.Rtt) * time.Microsecond}
+	return Health{true, windowShut, time.Duration(info.Last_ack_recv) * time.Millisecond, time.Duration(info.Rtt) * time.Microsecond, info.Bytes_acked}
 }
 
 // CloseWrite tells the peer that nothing more is coming.

@@ -52,8 +52,10 @@ func (p *peer) checkHealth(now time.Duration) {
 		p.contact, c.owedSince = now, 0
 		return
 	}
-	if c.owedSince == 0 {
-		c.owedSince = now // before that, it had no reason to speak
+	// Before now it may have had no reason to speak: what it owed at the last look
+	// may be long settled, if this process has been stopped since.
+	if c.owedSince == 0 || health.Acked != c.acked {
+		c.owedSince, c.acked = now, health.Acked
 	}
 	p.contact, p.checkAt = max(p.contact, now-health.Silence), now+c.healthEvery()
 	silence := now - max(p.contact, c.owedSince)
