@@ -78,7 +78,7 @@ func TestInfoShowsEachConnectionOnce(t *testing.T) {
 			Nodes: []inspect.Node{{Addr: own, Role: role, TLS: true, Paths: []netip.Addr{spare.Addr()}, Allow: []netip.Prefix{netip.PrefixFrom(own, 32)}}},
 			Connections: []inspect.Connection{{
 				Local: spare, Remote: netip.MustParseAddrPort("198.51.100.2:16385"), Peer: own.Next(),
-				State: "up", TLS: true, Relayed: role != "host", Connects: uint64(pid),
+				State: "up", TLS: true, Relayed: role != "host", Connects: uint64(pid), Sent: map[string]uint64{"attached": 10}[role],
 			}},
 		}}
 	}
@@ -89,7 +89,7 @@ func TestInfoShowsEachConnectionOnce(t *testing.T) {
 			t.Fatal(err)
 		}
 		for _, once := range []string{
-			"16385", "16385 up - " + connects + " 192.0.2.2 yes", "192.0.2.1 192.0.2.2 0 1 1 --C-", "192.0.2.1 attached 0 yes 198.51.100.1 192.0.2.1/32 2 db",
+			"16385", "16385 up - " + connects + " 192.0.2.2 yes", "192.0.2.1 192.0.2.2 0 21 1 --C-", "192.0.2.1 attached 0 yes 198.51.100.1 192.0.2.1/32 2 db",
 		} {
 			if strings.Count(oneLine(out.String()), once) != 1 {
 				t.Errorf("want %q once in:\n%s", once, &out)

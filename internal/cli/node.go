@@ -3,8 +3,8 @@ package cli
 import (
 	"cmp"
 	"fmt"
-	"log/slog"
 	"net/netip"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -43,7 +43,7 @@ func runNode(cmd *cobra.Command, address string, f *nodeFlags) error {
 		return err
 	}
 	if settings.Text("WEFT_LOG") == "" { // nobody else would hear why a peer was refused
-		config.Logger = slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), &slog.HandlerOptions{Level: slog.LevelWarn}))
+		config.Logger = newNodeLogger(cmd.ErrOrStderr(), time.Now)
 	}
 	security := "without TLS"
 	if config.TLS != nil {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -73,6 +74,22 @@ func TestRenewerTakesOnlyAFitCertificate(t *testing.T) {
 			t.Fatal(err)
 		}
 		expect(step.leaf, step.report)
+	}
+}
+
+func TestNodeLogIsNotFlooded(t *testing.T) {
+	var out strings.Builder
+	now := time.Now()
+	log := newNodeLogger(&out, func() time.Time { return now })
+	for range 2 {
+		for i := range 2 * linesPerPeriod {
+			log.With("node", 1).Warn("again")
+			log.Warn("other", "port", i)
+		}
+		now = now.Add(logPeriod)
+	}
+	if repeats, lines := strings.Count(out.String(), "again"), strings.Count(out.String(), "\n"); repeats != 2 || lines != 2*linesPerPeriod {
+		t.Errorf("two periods gave %d lines, and %d of the repeated one", lines, repeats)
 	}
 }
 

@@ -65,21 +65,30 @@ var infoTables = []infoTable{
 	},
 }
 
-// perConnection adds a row for each pair of nodes. Every process of an address reports the
-// connection, and the host knows it best, but another user's host cannot be asked.
+// perConnection adds a row for each pair of nodes. Every process of an address reports the connection,
+// with its own datagrams. The host knows the rest best, but another user's host cannot be asked.
 func perConnection(row func(node netip.Addr, c inspect.Connection, add addRow)) rowSource {
+	type pair struct{ node, peer netip.Addr }
 	return func(processes []inspect.Process, add addRow) {
-		shown := map[[2]netip.Addr]bool{}
-		for _, relayed := range []bool{false, true} {
-			for _, process := range processes {
-				for _, c := range process.RDS.Connections {
-					node := nodeOf(process, c.Local.Addr())
-					if pair := [2]netip.Addr{node, c.Peer}; c.Relayed == relayed && !shown[pair] {
-						shown[pair] = true
-						row(node, c, add)
-					}
+		var order []pair
+		merged := map[pair]inspect.Connection{}
+		for _, process := range processes {
+			for _, c := range process.RDS.Connections {
+				key := pair{nodeOf(process, c.Local.Addr()), c.Peer}
+				best, known := merged[key]
+				sent, received := best.Sent+c.Sent, best.Received+c.Received
+				if !known {
+					order = append(order, key)
 				}
+				if !known || !c.Relayed {
+					best = c
+				}
+				best.Sent, best.Received = sent, received
+				merged[key] = best
 			}
+		}
+		for _, key := range order {
+			row(key.node, merged[key], add)
 		}
 	}
 }
