@@ -16,7 +16,7 @@ import (
 // Two containers of one pod share a network namespace and nothing else.
 func TestContainersWithEqualPIDsAndFullDevShmShareMemory(t *testing.T) {
 	const size, dst = 64 << 20, "127.0.0.1:4000"
-	pod, _ := lab.Pair(t)
+	pod := lab.Alone(t)
 	weft, err := os.Open(lab.Build(t, "cmd/weft"))
 	if err != nil {
 		t.Fatal(err)

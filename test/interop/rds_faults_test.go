@@ -86,23 +86,30 @@ func TestLongPartitionIsReported(t *testing.T) {
 		heal := lab.Partition(t, r.from, r.to)
 		sent := send.WaitReport()
 		heal()
-		report := sent.Report
-		if report == nil || report.Dst != receiver.Addr {
-			t.Fatalf("the sender was told %+v, want a report about %v", report, receiver.Addr)
-		}
-
-		// The next write starts a new flow, which marks the end of the old one.
-		sender.Send(receiver, rdsagent.Stream{Count: 1, Sizes: []int{0}}).Wait()
-		sender.Flush().Wait()
-		missing := sent.Count - head - rest.Wait().Count
-		t.Logf("%d accepted, %d missing: %s", sent.Count, missing, report.Text)
-		if missing < report.NotDelivered || missing > report.NotDelivered+report.InDoubt {
-			t.Errorf("%d datagrams are missing, but the report has %d not delivered and %d in doubt",
-				missing, report.NotDelivered, report.InDoubt)
-		}
+		checkReport(t, sender, receiver, sent, head, rest)
 		// Nothing of the failed flow turns up later.
 		transfer(t, sender, receiver, endless.Next(100))
 	})
+}
+
+// checkReport holds the report that ended a Send against what arrived: some
+// datagrams earlier, and the others at rest, which is a ReceiveUntilEmpty.
+func checkReport(t *testing.T, sender, receiver *rdsagent.Socket, sent rdsagent.Result, earlier int, rest *rdsagent.Call) {
+	t.Helper()
+	report := sent.Report
+	if report == nil || report.Dst != receiver.Addr {
+		t.Fatalf("the sender was told %+v, want a report about %v", report, receiver.Addr)
+	}
+
+	// The next write starts a new flow, which marks the end of the old one.
+	sender.Send(receiver, rdsagent.Stream{Count: 1, Sizes: []int{0}}).Wait()
+	sender.Flush().Wait()
+	missing := sent.Count - earlier - rest.Wait().Count
+	t.Logf("%d accepted, %d missing: %s", sent.Count, missing, report.Text)
+	if missing < report.NotDelivered || missing > report.NotDelivered+report.InDoubt {
+		t.Errorf("%d datagrams are missing, but the report has %d not delivered and %d in doubt",
+			missing, report.NotDelivered, report.InDoubt)
+	}
 }
 
 func TestStoppedReceiverIsWaitedFor(t *testing.T) {

@@ -49,27 +49,27 @@ func eachWay(t *testing.T, test func(t *testing.T, m *meeting, first rdsagent.St
 	}
 }
 
-func TestKernelPing(t *testing.T) {
-	eachWay(t, func(_ *testing.T, m *meeting, first rdsagent.Stack) {
-		a, b := m.sides(first)
-		sa, sb := a.Bind(4000, rdsagent.Options{}), b.Bind(5000, rdsagent.Options{})
-		for range 5 {
-			sa.Ping(b.IP).Wait()
-			sb.Ping(a.IP).Wait()
-		}
-	})
+func TestKernelPing(t *testing.T) { eachWay(t, pingKernel) }
+
+func pingKernel(_ *testing.T, m *meeting, first rdsagent.Stack) {
+	a, b := m.sides(first)
+	sa, sb := a.Bind(4000, rdsagent.Options{}), b.Bind(5000, rdsagent.Options{})
+	for range 5 {
+		sa.Ping(b.IP).Wait()
+		sb.Ping(a.IP).Wait()
+	}
 }
 
-func TestKernelDatagrams(t *testing.T) {
+func TestKernelDatagrams(t *testing.T) { eachWay(t, sendEverySize) }
+
+func sendEverySize(t *testing.T, m *meeting, first rdsagent.Stack) {
 	// Around the header's length, a TCP segment, a page, a congestion map and the limit.
 	sizes := []int{0, 1, 47, 48, 49, 1400, 4095, 4096, 4097, 8192, 0, 65536, rds.MaxDatagram - 1, rds.MaxDatagram, 0, 8}
-	eachWay(t, func(t *testing.T, m *meeting, first rdsagent.Stack) {
-		a, b := m.sides(first)
-		sa, sb := a.Bind(4000, rdsagent.Options{}), b.Bind(5000, rdsagent.Options{})
-		stream := rdsagent.Stream{Count: len(sizes), Sizes: sizes}
-		transfer(t, sa, sb, stream)
-		transfer(t, sb, sa, stream.Next(len(sizes)))
-	})
+	a, b := m.sides(first)
+	sa, sb := a.Bind(4000, rdsagent.Options{}), b.Bind(5000, rdsagent.Options{})
+	stream := rdsagent.Stream{Count: len(sizes), Sizes: sizes}
+	transfer(t, sa, sb, stream)
+	transfer(t, sb, sa, stream.Next(len(sizes)))
 }
 
 // With the higher address the kernel asks once to be dialled, then waits. It
@@ -86,43 +86,43 @@ func TestKernelKnockOutlastsFailedDials(t *testing.T) {
 	}
 }
 
-func TestKernelCongestion(t *testing.T) {
-	eachWay(t, func(t *testing.T, m *meeting, first rdsagent.Stack) {
-		// The two receivers share a byte of the congestion map, and the slow
-		// one's group needs the upper half of the monitor's mask.
-		const slowPort, slowGroup = 5037, uint64(1) << 45
-		a, b := m.sides(first)
-		sender := a.Bind(4000, rdsagent.Options{})
-		slow := b.Bind(slowPort, rdsagent.Options{ReceiveBuffer: 64 << 10})
-		other := b.Bind(slowPort+1, rdsagent.Options{})
+func TestKernelCongestion(t *testing.T) { eachWay(t, congestAndClear) }
 
-		sent := rdsagent.Stream{Sizes: []int{4096}}
-		for range 2 { // the second round shows that the monitor can be armed again
-			sent = sent.Next(sender.Congest(slow, sent.Next(50_000)).Wait().Count)
-			// Not transfer, whose Flush would wait for the congested port too.
-			aside := rdsagent.Stream{Count: 100, Sizes: mixedSizes}
-			sender.Send(other, aside).Wait()
-			other.Receive(sender, aside).Wait()
-			if n := sender.Congest(slow, sent.Next(1)).Wait().Count; n != 0 {
-				t.Fatalf("a congested port accepted %d datagrams", n)
-			}
-			// Linux's monitor fires on any map that arrives, so only Weft's has to stay quiet.
-			if first == rdsagent.Weft {
-				if groups := sender.WaitCleared(100 * time.Millisecond).Wait().Groups; groups != 0 {
-					t.Fatalf("the monitor reported %#x while the port was congested", groups)
-				}
-			}
+func congestAndClear(t *testing.T, m *meeting, first rdsagent.Stack) {
+	// The two receivers share a byte of the congestion map, and the slow
+	// one's group needs the upper half of the monitor's mask.
+	const slowPort, slowGroup = 5037, uint64(1) << 45
+	a, b := m.sides(first)
+	sender := a.Bind(4000, rdsagent.Options{})
+	slow := b.Bind(slowPort, rdsagent.Options{ReceiveBuffer: 64 << 10})
+	other := b.Bind(slowPort+1, rdsagent.Options{})
 
-			slow.Receive(sender, sent).Wait()
-			if groups := sender.WaitCleared(lab.Patience / 2).Wait().Groups; groups != slowGroup {
-				t.Fatalf("the monitor reported %#x, want %#x", groups, slowGroup)
-			}
-			// Blocking writes ride out whatever congestion they cause.
-			sent = sent.Next(100)
-			transfer(t, sender, slow, sent)
-			settle(t, sender, slow)
+	sent := rdsagent.Stream{Sizes: []int{4096}}
+	for range 2 { // the second round shows that the monitor can be armed again
+		sent = sent.Next(sender.Congest(slow, sent.Next(50_000)).Wait().Count)
+		// Not transfer, whose Flush would wait for the congested port too.
+		aside := rdsagent.Stream{Count: 100, Sizes: mixedSizes}
+		sender.Send(other, aside).Wait()
+		other.Receive(sender, aside).Wait()
+		if n := sender.Congest(slow, sent.Next(1)).Wait().Count; n != 0 {
+			t.Fatalf("a congested port accepted %d datagrams", n)
 		}
-	})
+		// Linux's monitor fires on any map that arrives, so only Weft's has to stay quiet.
+		if first == rdsagent.Weft {
+			if groups := sender.WaitCleared(100 * time.Millisecond).Wait().Groups; groups != 0 {
+				t.Fatalf("the monitor reported %#x while the port was congested", groups)
+			}
+		}
+
+		slow.Receive(sender, sent).Wait()
+		if groups := sender.WaitCleared(lab.Patience / 2).Wait().Groups; groups != slowGroup {
+			t.Fatalf("the monitor reported %#x, want %#x", groups, slowGroup)
+		}
+		// Blocking writes ride out whatever congestion they cause.
+		sent = sent.Next(100)
+		transfer(t, sender, slow, sent)
+		settle(t, sender, slow)
+	}
 }
 
 // settle returns once from has seen every congestion map that to has sent.
@@ -132,69 +132,70 @@ func settle(t *testing.T, from, to *rdsagent.Socket) {
 }
 
 func TestKernelResets(t *testing.T) {
+	for _, order := range lab.Orders {
+		t.Run(order.String(), func(t *testing.T) { streamAcrossResets(t, meet(t, order), 20_000) })
+	}
+}
+
+// streamAcrossResets sends total datagrams each way.
+func streamAcrossResets(t *testing.T, m *meeting, total int) {
 	const (
-		total = 20_000
 		batch = 1000
 		lead  = 2 // batches by which the senders stay ahead of the receivers
 	)
-	for _, order := range lab.Orders {
-		t.Run(order.String(), func(t *testing.T) {
-			m := meet(t, order)
-			m.Host.Throttle(t, 8)
-			m.Guest.Throttle(t, 8)
-			weft, linux := m.weft.Bind(4000, rdsagent.Options{}), m.linux.Bind(5000, rdsagent.Options{})
-			stream := rdsagent.Stream{Count: total, Sizes: mixedSizes}
-			send := func(part rdsagent.Stream) {
-				t.Helper()
-				toLinux := weft.Send(linux, part)
-				linux.Send(weft, part).Wait()
-				toLinux.Wait()
-			}
-			receive := func(part rdsagent.Stream) {
-				t.Helper()
-				fromLinux := weft.Receive(linux, part)
-				linux.Receive(weft, part).Wait()
-				fromLinux.Wait()
-			}
-
-			// Each batch but the first few is cut by a reset, at each end in turn.
-			client, server := connection(m.weft.IP, m.linux.IP)
-			send(stream.Part(0, lead*batch))
-			resets, inFlight := 0, 0
-			for i := lead * batch; i < total; i, resets = i+batch, resets+1 {
-				end := []*lab.Host{m.Host, m.Guest}[resets%2]
-				receive(stream.Part(i-lead*batch, batch))
-				send(stream.Part(i, batch/2))
-				lab.Await(t, "the connection to carry datagrams", func() bool {
-					return busy(m.Host.TCPConns(t, client, server), 64<<10)
-				})
-				// Whether the others catch data in flight is up to chance. These
-				// are sure to: the end that is reset has heard no ACK for a while.
-				deaf := resets%9 == 4
-				heal := func() {}
-				if deaf {
-					heal = lab.Partition(t, end)
-				}
-				send(stream.Part(i+batch/2, batch/2))
-				if deaf {
-					lab.Await(t, "unacknowledged data", func() bool { return unacked(end.TCPConns(t, client, server)) })
-				}
-				hit := end.ResetTCP(t, client, server)
-				if !busy(hit, 64<<10) {
-					t.Fatalf("reset %d, by `ss --kill` on %v, hit %+v; want the connection in use", resets, end, hit)
-				}
-				if unacked(hit) {
-					inFlight++
-				}
-				heal()
-			}
-			receive(stream.Part(total-lead*batch, lead*batch))
-			// A duplicate of the tail would arrive ahead of these.
-			transfer(t, weft, linux, stream.Next(1))
-			transfer(t, linux, weft, stream.Next(1))
-			t.Logf("%d resets, %d of them at an end with unacknowledged data", resets, inFlight)
-		})
+	m.Host.Throttle(t, 8)
+	m.Guest.Throttle(t, 8)
+	weft, linux := m.weft.Bind(4000, rdsagent.Options{}), m.linux.Bind(5000, rdsagent.Options{})
+	stream := rdsagent.Stream{Count: total, Sizes: mixedSizes}
+	send := func(part rdsagent.Stream) {
+		t.Helper()
+		toLinux := weft.Send(linux, part)
+		linux.Send(weft, part).Wait()
+		toLinux.Wait()
 	}
+	receive := func(part rdsagent.Stream) {
+		t.Helper()
+		fromLinux := weft.Receive(linux, part)
+		linux.Receive(weft, part).Wait()
+		fromLinux.Wait()
+	}
+
+	// Each batch but the first few is cut by a reset, at each end in turn.
+	client, server := connection(m.weft.IP, m.linux.IP)
+	send(stream.Part(0, lead*batch))
+	resets, inFlight := 0, 0
+	for i := lead * batch; i < total; i, resets = i+batch, resets+1 {
+		end := []*lab.Host{m.Host, m.Guest}[resets%2]
+		receive(stream.Part(i-lead*batch, batch))
+		send(stream.Part(i, batch/2))
+		lab.Await(t, "the connection to carry datagrams", func() bool {
+			return busy(m.Host.TCPConns(t, client, server), 64<<10)
+		})
+		// Whether the others catch data in flight is up to chance. These
+		// are sure to: the end that is reset has heard no ACK for a while.
+		deaf := resets%9 == 4
+		heal := func() {}
+		if deaf {
+			heal = lab.Partition(t, end)
+		}
+		send(stream.Part(i+batch/2, batch/2))
+		if deaf {
+			lab.Await(t, "unacknowledged data", func() bool { return unacked(end.TCPConns(t, client, server)) })
+		}
+		hit := end.ResetTCP(t, client, server)
+		if !busy(hit, 64<<10) {
+			t.Fatalf("reset %d, by `ss --kill` on %v, hit %+v; want the connection in use", resets, end, hit)
+		}
+		if unacked(hit) {
+			inFlight++
+		}
+		heal()
+	}
+	receive(stream.Part(total-lead*batch, lead*batch))
+	// A duplicate of the tail would arrive ahead of these.
+	transfer(t, weft, linux, stream.Next(1))
+	transfer(t, linux, weft, stream.Next(1))
+	t.Logf("%d resets, %d of them at an end with unacknowledged data", resets, inFlight)
 }
 
 // The kernel remembers the old Weft's sequence numbers, path count and

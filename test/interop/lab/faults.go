@@ -11,7 +11,7 @@ import (
 	"testing"
 )
 
-// SetLink takes h's link up or down. IPv6 addresses do not survive that.
+// SetLink takes h's link up or down.
 func (h *Host) SetLink(t testing.TB, up bool) {
 	t.Helper()
 	state := "down"
@@ -31,26 +31,47 @@ func (h *Host) Throttle(t testing.TB, megabitsPerSecond int) {
 	t.Cleanup(func() { h.Run(t, "tc", "qdisc", "del", "dev", h.link, "root") })
 }
 
-// Partition makes the hosts drop all TCP and UDP that arrives on their links
-// until heal is called. No sender sees an error. Heal fails the test if nothing
-// was dropped, because the partition then tested nothing.
-func Partition(t testing.TB, hosts ...*Host) (heal func()) {
+// A Rule is what [Host.Filter] does to packets, in the words of nftables.
+type Rule string
+
+// The ways to fail a link that stays up.
+const (
+	Drop  Rule = "meta l4proto { tcp, udp } counter drop" // no sender sees an error
+	Reset Rule = "tcp flags & rst == 0 counter reject with tcp reset"
+)
+
+// Filter applies a rule to what arrives on h's link until heal is called,
+// which returns how many packets the rule caught.
+func (h *Host) Filter(t testing.TB, rule Rule) (heal func() int64) {
 	t.Helper()
-	const table = `table inet partition {
+	table := "table inet filter_" + h.link
+	h.Run(t, "nft", fmt.Sprintf(`%s {
 		chain input {
 			type filter hook input priority 0
-			iifname %q meta l4proto { tcp, udp } counter drop
+			iifname %q %s
 		}
-	}`
+	}`, table, h.link, rule))
+	return func() int64 {
+		t.Helper()
+		caught := sum(countedPackets, h.Run(t, "nft", "list "+table))
+		h.Run(t, "nft", "delete "+table)
+		return caught
+	}
+}
+
+// Partition makes the hosts [Drop] what arrives on their links until heal is called.
+// Heal fails the test if nothing was dropped, because the partition then tested nothing.
+func Partition(t testing.TB, hosts ...*Host) (heal func()) {
+	t.Helper()
+	var heals []func() int64
 	for _, h := range hosts {
-		h.Run(t, "nft", fmt.Sprintf(table, h.link))
+		heals = append(heals, h.Filter(t, Drop))
 	}
 	return func() {
 		t.Helper()
 		var dropped int64
-		for _, h := range hosts {
-			dropped += sum(countedPackets, h.Run(t, "nft", "list table inet partition"))
-			h.Run(t, "nft", "delete table inet partition")
+		for _, heal := range heals {
+			dropped += heal()
 		}
 		if dropped == 0 {
 			t.Fatal("the partition dropped no packet")
@@ -80,6 +101,13 @@ func (h *Host) Refuse(t testing.TB, server netip.AddrPort, n int) (refused func(
 type TCPConn struct {
 	Moved   int64 // bytes that have arrived, in both directions together
 	Unacked int64 // bytes written at this end and not yet acknowledged
+	Memory  int64 // bytes of buffers that the kernel holds or has set aside for it
+}
+
+// TCPConnsOfPort lists h's ends of all connections to or from a port.
+func (h *Host) TCPConnsOfPort(t testing.TB, port uint16) []TCPConn {
+	t.Helper()
+	return h.ss(t, fmt.Sprintf("sport = :%d or dport = :%[1]d", port))
 }
 
 // TCPConns lists h's ends of the connections between the client's address and
@@ -109,14 +137,15 @@ func between(client netip.Addr, server netip.AddrPort) string {
 var (
 	countedPackets = regexp.MustCompile(`counter packets (\d+)`)
 	movedBytes     = regexp.MustCompile(`bytes_(?:acked|received):(\d+)`)
+	bufferBytes    = regexp.MustCompile(`[(,][rfw](\d+)`) // within skmem:(...)
 )
 
 func (h *Host) ss(t testing.TB, args ...string) []TCPConn {
 	t.Helper()
 	var conns []TCPConn
-	out := h.Run(t, append([]string{"ss", "-HOtni", "state", "established"}, args...)...)
+	out := h.Run(t, append([]string{"ss", "-HOtnim", "state", "established"}, args...)...)
 	for line := range strings.Lines(out) {
-		c := TCPConn{Moved: sum(movedBytes, line)}
+		c := TCPConn{Moved: sum(movedBytes, line), Memory: sum(bufferBytes, line)}
 		var unread int64
 		if _, err := fmt.Sscan(line, &unread, &c.Unacked); err != nil {
 			t.Fatalf("ss printed %q: %v", line, err)

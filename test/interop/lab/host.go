@@ -1,9 +1,9 @@
 //go:build interop
 
 // Package lab gives tests other machines to talk to: network namespaces joined
-// by a veth pair, and a real Linux kernel under QEMU.
+// by veth pairs or a bridge, and a real Linux kernel under QEMU.
 //
-// Start with [Pair] or [Linux]. Both yield [Host] values, which run programs and
+// Start with [Pair], [Bridge] or [Linux]. All yield [Host] values, which run programs and
 // disturb their own link. Everything needs root, and a missing tool fails the
 // test. Whatever the package starts is removed even if the test binary is killed.
 package lab
@@ -26,6 +26,7 @@ import (
 const Patience = time.Minute
 
 // A Host is a network stack that tests can run programs on: a namespace or the guest.
+// A namespace with several links has a Host for each.
 type Host struct {
 	name   string   // for messages
 	link   string   // the interface that carries test traffic

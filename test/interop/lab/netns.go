@@ -18,20 +18,6 @@ type namespace string
 
 var namespaces atomic.Int32 // made so far, to keep their names apart
 
-// Pair makes two network namespaces joined by a veth pair, for the length of
-// the test. Their link is up and has no addresses yet; see [Host.AddAddr].
-func Pair(t testing.TB) (a, b *Host) {
-	t.Helper()
-	const link = "veth0"
-	a, b = newNamespace(t).host(link), newNamespace(t).host(link)
-	a.Run(t, "ip", "link", "add", link, "type", "veth", "peer", "name", link, "netns", b.name)
-	for _, h := range []*Host{a, b} {
-		h.Run(t, "ip", "link", "set", "lo", "up")
-		h.SetLink(t, true)
-	}
-	return a, b
-}
-
 func newNamespace(t testing.TB) namespace {
 	t.Helper()
 	needRoot(t)
@@ -48,7 +34,14 @@ func newNamespace(t testing.TB) namespace {
 	if _, err := output(command(t.Context(), "ip", "netns", "add", name)); err != nil {
 		t.Fatal(err)
 	}
-	return namespace(name)
+	// So that, as with IPv4, a link comes back up with its addresses.
+	const keepAddrs = "/proc/sys/net/ipv6/conf/all/keep_addr_on_down"
+	ns := namespace(name)
+	if err := ns.enter(func() error { return os.WriteFile(keepAddrs, []byte("1"), 0) }); err != nil {
+		t.Fatal(err)
+	}
+	ns.host("lo").SetLink(t, true)
+	return ns
 }
 
 func needRoot(t testing.TB) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -50,6 +51,35 @@ func Start(t testing.TB, cmd *exec.Cmd) *Process {
 }
 
 func (p *Process) String() string { return "`" + strings.Join(p.cmd.Args, " ") + "`" }
+
+// PID returns the ID of a process in a namespace.
+func (p *Process) PID() int { return p.cmd.Process.Pid }
+
+// Starve leaves a process in a namespace next to no processor time for the
+// length of d: it gets the lowest priority, beside a loop that never sleeps.
+func (p *Process) Starve(t testing.TB, d time.Duration) {
+	t.Helper()
+	var allowed unix.CPUSet
+	if err := unix.SchedGetaffinity(0, &allowed); err != nil {
+		t.Fatal(err)
+	}
+	cpu := 0
+	for !allowed.IsSet(cpu) {
+		cpu++
+	}
+	run := func(argv ...string) {
+		t.Helper()
+		if _, err := output(command(t.Context(), append(argv, strconv.Itoa(p.PID()))...)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	rival := Start(t, command(t.Context(), "taskset", "--cpu-list", strconv.Itoa(cpu), "sh", "-c", "while :; do :; done"))
+	run("taskset", "--all-tasks", "--pid", "--cpu-list", strconv.Itoa(cpu))
+	run("chrt", "--all-tasks", "--idle", "--pid", "0")
+	time.Sleep(d)
+	rival.Kill()
+	run("chrt", "--all-tasks", "--other", "--pid", "0")
+}
 
 // Stop freezes a process in a namespace with SIGSTOP, and returns once it is
 // frozen. Signals do not reach into the guest.

@@ -12,14 +12,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"net"
 	"net/netip"
 	"net/rpc"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
 
+	"github.com/weft-rdma/weft/internal/inspect"
+	"github.com/weft-rdma/weft/internal/testcert"
 	"github.com/weft-rdma/weft/rds"
 	"github.com/weft-rdma/weft/test/interop/lab"
 )
@@ -35,8 +39,10 @@ const (
 
 // Options are the settings of a socket. Zero values mean Weft's defaults.
 type Options struct {
-	ReceiveBuffer int           // unread bytes above which the port is congested
-	Timeout       time.Duration // rds.Config.Timeout; Linux never gives up
+	ReceiveBuffer int            // unread bytes above which the port is congested
+	Timeout       time.Duration  // rds.Config.Timeout; Linux never gives up
+	Paths         []netip.Addr   // rds.Config.Paths
+	TLS           testcert.Files // none for plain text
 }
 
 // A socket is what the two stacks have in common.
@@ -92,6 +98,7 @@ func (l lifeline) Read(p []byte) (int, error) {
 // A Request holds the arguments of any call. It is exported for net/rpc.
 type Request struct {
 	Local, Peer netip.AddrPort
+	Peers       []netip.AddrPort
 	Options     Options
 	Stream      Stream
 	Wait        time.Duration
@@ -99,10 +106,20 @@ type Request struct {
 
 // A Result says how a request ended.
 type Result struct {
-	Count  int     // datagrams sent or received
-	Groups uint64  // port groups that cleared
-	Report *Report // set if Weft gave up on a flow
+	Count   int           // datagrams sent or received
+	Groups  uint64        // port groups that cleared
+	Stall   time.Duration // an exchange's longest wait for a reply
+	Events  []Event
+	Process inspect.Process
+	Bytes   uint64
+	Report  *Report  // set if Weft gave up on a flow
+	Refusal *Refusal // set if Weft would not do it
 }
+
+// A Refusal is an error that matches one of refusals, and can travel between processes.
+type Refusal struct{ Cause, Text string }
+
+var refusals = []error{rds.ErrNodeTaken, syscall.EOPNOTSUPP}
 
 // A Report is an [rds.DeliveryError] that can travel between processes.
 type Report struct {
@@ -111,8 +128,14 @@ type Report struct {
 	Text                  string
 }
 
-// keepReport moves a delivery error into r, and passes any other error on.
+// keepReport moves a delivery error or a refusal into r, and passes any other error on.
 func (r *Result) keepReport(err error) error {
+	for _, cause := range refusals {
+		if errors.Is(err, cause) {
+			r.Refusal = &Refusal{Cause: cause.Error(), Text: err.Error()}
+			return nil
+		}
+	}
 	e, ok := errors.AsType[*rds.DeliveryError](err)
 	if !ok {
 		return err
@@ -188,6 +211,17 @@ func (s *server) Congest(req Request, res *Result) error {
 	return fmt.Errorf("no ENOBUFS after %d datagrams", res.Count)
 }
 
+func (s *server) ReceiveNothing(req Request, _ *Result) error {
+	n, from, err := s.socket(req).read(make([]byte, rds.MaxDatagram), req.Wait)
+	switch {
+	case err == nil:
+		return fmt.Errorf("got %d bytes from %v, want nothing", n, from)
+	case errors.Is(err, os.ErrDeadlineExceeded), errors.Is(err, syscall.ETIMEDOUT):
+		return nil
+	}
+	return err
+}
+
 func (s *server) Receive(req Request, res *Result) error { return s.receive(req, res, false) }
 
 func (s *server) ReceiveUntilEmpty(req Request, res *Result) error { return s.receive(req, res, true) }
@@ -195,7 +229,6 @@ func (s *server) ReceiveUntilEmpty(req Request, res *Result) error { return s.re
 func (s *server) receive(req Request, res *Result, untilEmpty bool) error {
 	sock := s.socket(req)
 	got := make([]byte, rds.MaxDatagram+1)
-	var want []byte
 	for ; untilEmpty || res.Count < req.Stream.Count; res.Count++ {
 		number := req.Stream.First + res.Count
 		n, from, err := sock.read(got, stall)
@@ -207,10 +240,45 @@ func (s *server) receive(req Request, res *Result, untilEmpty bool) error {
 		case untilEmpty && n == 0:
 			return nil
 		}
-		want = req.Stream.datagram(want, res.Count)
-		if err := compare(got[:n], want, number); err != nil {
+		if err := req.Stream.check(got[:n], res.Count); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (s *server) Meet(req Request, res *Result) error {
+	sock := s.socket(req)
+	// Each pair has its own numbers, so that a datagram for another socket shows.
+	between := func(from, to netip.AddrPort) Stream {
+		return req.Stream.Part(int(crc32.ChecksumIEEE(fmt.Append(nil, from, to))), req.Stream.Count)
+	}
+	var buf []byte
+	received := make(map[netip.AddrPort]int)
+	for _, peer := range req.Peers {
+		received[peer] = 0
+		stream := between(req.Local, peer)
+		for i := range stream.Count {
+			buf = stream.datagram(buf, i)
+			if err := sock.write(buf, peer); err != nil {
+				return err
+			}
+		}
+	}
+	got := make([]byte, slices.Max(req.Stream.Sizes))
+	for ; res.Count < len(req.Peers)*req.Stream.Count; res.Count++ {
+		n, from, err := sock.read(got, stall)
+		if err != nil {
+			return fmt.Errorf("after %v: %w", received, err)
+		}
+		i, expected := received[from]
+		if !expected || i == req.Stream.Count {
+			return fmt.Errorf("got %d bytes from %v, which owes none", n, from)
+		}
+		received[from]++
+		if err := between(from, req.Local).check(got[:n], i); err != nil {
+			return fmt.Errorf("from %v: %w", from, err)
+		}
+	}
+	return sock.flush()
 }

@@ -8,6 +8,8 @@ import (
 	"net/netip"
 	"net/rpc"
 	"os"
+	"os/exec"
+	"strconv"
 	"testing"
 	"time"
 
@@ -32,8 +34,29 @@ func Start(t testing.TB, h *lab.Host, stack Stack, ip netip.Addr) *Agent {
 	if err != nil {
 		t.Fatal(err)
 	}
+	return start(t, h, stack, ip, h.Command(context.Background(), self))
+}
+
+// StartAs is [Start] for a Weft agent that runs as another user, in a namespace.
+func StartAs(t testing.TB, h *lab.Host, uid int, ip netip.Addr) *Agent {
+	t.Helper()
+	// The program comes as a descriptor, since its user may not enter the folder that it is in.
+	self, err := os.Open("/proc/self/exe")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer self.Close()
+	id := strconv.Itoa(uid)
+	cmd := h.Command(context.Background(), "setpriv", "--reuid", id, "--regid", id, "--clear-groups", "/proc/self/fd/3")
+	cmd.ExtraFiles = []*os.File{self}
+	return start(t, h, Weft, ip, cmd)
+}
+
+func start(t testing.TB, h *lab.Host, stack Stack, ip netip.Addr, self *exec.Cmd) *Agent {
+	t.Helper()
 	l := h.Listen(t)
-	process := lab.Start(t, h.Command(context.Background(), self, agentArg, string(stack), l.Addr().String()))
+	self.Args = append(self.Args, agentArg, string(stack), l.Addr().String())
+	process := lab.Start(t, self)
 	if err := l.SetDeadline(time.Now().Add(lab.Patience)); err != nil {
 		t.Fatal(err)
 	}
@@ -106,6 +129,23 @@ func (s *Socket) ReceiveUntilEmpty(src *Socket, stream Stream) *Call {
 	return s.start("ReceiveUntilEmpty", Request{Peer: src.Addr, Stream: stream})
 }
 
+// ReceiveNothing fails if a datagram is there, or arrives during the wait.
+func (s *Socket) ReceiveNothing(wait time.Duration) *Call {
+	return s.start("ReceiveNothing", Request{Wait: wait})
+}
+
+// Meet sends a stream like this one to each of the others, receives one from
+// each, and flushes. A socket's share must fit in its receive buffer.
+func (s *Socket) Meet(all []*Socket, stream Stream) *Call {
+	req := Request{Stream: stream}
+	for _, other := range all {
+		if other != s {
+			req.Peers = append(req.Peers, other.Addr)
+		}
+	}
+	return s.start("Meet", req)
+}
+
 // A Call is a request that an agent is working on. Calls run concurrently.
 type Call struct {
 	socket *Socket
@@ -148,6 +188,26 @@ func (c *Call) Wait() Result {
 
 // WaitReport is Wait for a call that may end with a delivery report.
 func (c *Call) WaitReport() Result {
+	t := c.socket.agent.t
+	t.Helper()
+	res := c.wait()
+	if res.Refusal != nil {
+		t.Fatalf("%v: %s: %s", c.socket, c.method, res.Refusal.Text)
+	}
+	return res
+}
+
+// WaitRefusal fails the test unless the call ends with an error that matches
+// cause, which is [rds.ErrNodeTaken] or EOPNOTSUPP.
+func (c *Call) WaitRefusal(cause error) {
+	t := c.socket.agent.t
+	t.Helper()
+	if res := c.wait(); res.Refusal == nil || res.Refusal.Cause != cause.Error() {
+		t.Fatalf("%v: %s: got refusal %+v and report %+v, want %q", c.socket, c.method, res.Refusal, res.Report, cause)
+	}
+}
+
+func (c *Call) wait() Result {
 	t := c.socket.agent.t
 	t.Helper()
 	select {

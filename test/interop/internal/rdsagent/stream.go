@@ -26,11 +26,13 @@ func (s Stream) Part(i, count int) Stream {
 	return Stream{First: s.First + i, Count: count, Sizes: s.Sizes}
 }
 
+func (s Stream) size(i int) int { return s.Sizes[(s.First+i)%len(s.Sizes)] }
+
 // datagram builds the ith datagram of s in buf: its number, then noise seeded
 // by that number, cut to size.
 func (s Stream) datagram(buf []byte, i int) []byte {
 	n := s.First + i
-	size := s.Sizes[n%len(s.Sizes)]
+	size := s.size(i)
 	noise := rand.NewPCG(uint64(n), 0)
 	buf = binary.LittleEndian.AppendUint64(buf[:0], uint64(n))
 	for len(buf) < size {
@@ -39,8 +41,9 @@ func (s Stream) datagram(buf []byte, i int) []byte {
 	return buf[:size]
 }
 
-// compare says how got differs from want, which is datagram number n.
-func compare(got, want []byte, n int) error {
+// check says how got differs from the ith datagram of s.
+func (s Stream) check(got []byte, i int) error {
+	n, want := s.First+i, s.datagram(make([]byte, 0, len(got)+8), i)
 	if bytes.Equal(got, want) {
 		return nil
 	}
