@@ -97,6 +97,7 @@ func (n *Node) serveAsHost(claim *net.UnixListener) error {
 	h.accepting.Wait()
 	n.hangUp()
 	h.dismissGuests()
+	n.eachPeer(func(p *peer) { p.session.Resign() })
 	n.yield()
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -2,7 +2,6 @@ package session
 
 import (
 	"errors"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -22,7 +21,7 @@ func linuxMessage(h wire.Header, payload []byte) []byte {
 }
 
 func weftFrame(f wire.Frame, payload []byte) []byte {
-	if f.Kind == wire.Data {
+	if f.IsRecord() || f.Kind == wire.Result {
 		f.Arg = len(payload)
 	}
 	b := make([]byte, wire.FrameLen, wire.FrameLen+len(payload))
@@ -30,16 +29,16 @@ func weftFrame(f wire.Frame, payload []byte) []byte {
 	return append(b, payload...)
 }
 
-// A script drives one host's session, with a peer at port 7.
+// A script drives the session of one socket's process, with a peer at port 7.
 type script struct {
-	*host
+	*socket
 	t testing.TB
 }
 
 const peerPort = 7
 
 func newScript(t testing.TB, dialect Dialect) script {
-	s := script{newWorld(rand.New(rand.NewPCG(0, 0)), 1<<20, 1<<20).hosts[0], t}
+	s := script{newWorld(0, weather{outages: true}).machines[0].sockets[0], t}
 	s.reconnect(dialect)
 	return s
 }
@@ -58,11 +57,7 @@ func (s script) feed(messages ...[]byte) {
 
 func (s script) output() (stream []byte) {
 	for s.session.HasOutput() {
-		n := 0
-		for _, segment := range s.session.Output() {
-			stream, n = append(stream, segment.Data...), n+len(segment.Data)
-		}
-		s.session.Wrote(n)
+		stream = s.process.output(stream, everything)
 	}
 	return stream
 }
@@ -84,7 +79,7 @@ func (s script) linuxOutput() (headers []wire.Header) {
 func (s script) wantQueue(want string) {
 	s.t.Helper()
 	var got strings.Builder
-	for in, m := s.sockets[0].inbox, []inbox.Message{{Buf: readBuffer}}; !in.Empty(); {
+	for in, m := s.inbox, []inbox.Message{{Buf: readBuffer}}; !in.Empty(); {
 		in.Take(m)
 		got.Write(readBuffer[:m[0].N])
 	}
@@ -138,9 +133,9 @@ func TestAStaleFrameFromWeftLetsNoReplayThrough(t *testing.T) {
 }
 
 func TestFlowNumbersWrap(t *testing.T) {
-	w := newWorld(rand.New(rand.NewPCG(0, 0)), 1<<20, 1<<20)
-	a, b := w.hosts[0], w.hosts[1]
-	a.write(0, 0, labelLen)
+	w := newWorld(0, weather{})
+	a, b := w.machines[0].sockets[0], w.machines[1].sockets[0]
+	a.write(0, labelLen)
 	w.runSmoothly(time.Second)
 	w.runSmoothly(0)
 
@@ -178,7 +173,7 @@ func TestLinuxGetsAProbeFirstAndReplaysBeforeNewNumbers(t *testing.T) {
 		}
 	}
 	datagram := wire.Header{Sequence: 2, Len: labelLen, SrcPort: firstPort, DstPort: firstPort}
-	s.write(0, 0, labelLen)
+	s.write(0, labelLen)
 	want("before the probe is answered", wire.Header{Sequence: 1, SrcPort: wire.ProbePort, Paths: 1})
 	s.feed(linuxMessage(wire.Header{Sequence: 1, DstPort: wire.ProbePort, Paths: 8}, nil))
 	want("after", datagram)
@@ -204,7 +199,7 @@ func TestAFloodingLinuxPeerIsBarredWithNothingLost(t *testing.T) {
 	for ; err == nil && seq < 100; seq++ {
 		err = s.session.Input(0, fromLinux(seq+1, 0, payload), nil)
 	}
-	if in := s.sockets[0].inbox; !errors.Is(err, ErrFlood) || !s.session.Barred() || in.Len().Records != int(seq) {
+	if in := s.inbox; !errors.Is(err, ErrFlood) || !s.session.Barred() || in.Len().Records != int(seq) {
 		t.Fatalf("after %d MiB: error %v, barred %v, %d queued", seq, err, s.session.Barred(), in.Len().Records)
 	}
 	s.wantQueue(strings.Repeat(payload, int(seq)))
@@ -224,7 +219,7 @@ func TestNoNumberingNewFlowOrReconnectHidesAFlood(t *testing.T) {
 	if !errors.Is(err, ErrFlood) {
 		t.Fatalf("got %v", err)
 	}
-	in := s.sockets[0].inbox
+	in := s.inbox
 	for in.Excess() > 2*wire.MaxPayload { // there is room, but the port is still congested
 		in.Take([]inbox.Message{{}})
 	}
@@ -266,7 +261,7 @@ func TestAStalledPeerIsDropped(t *testing.T) {
 		{Linux, fromLinux(1, 0, "cut short")[:50], stallTimeout, errStalled},
 		{Weft, fromWeft(wire.Open, 0, nil), time.Minute, nil},
 	} {
-		s := newWorld(rand.New(rand.NewPCG(0, 0)), 1, 1).hosts[0].session
+		s := newWorld(0, weather{}).machines[0].host.session
 		s.Connected(0, test.dialect, test.dialect)
 		err := s.Input(0, test.says, nil)
 		now := time.Duration(0)
@@ -282,7 +277,7 @@ func TestAStalledPeerIsDropped(t *testing.T) {
 
 func TestAnAcknowledgementOfTheFutureIsRefused(t *testing.T) {
 	s := newScript(t, Weft)
-	s.write(0, 0, labelLen)
+	s.write(0, labelLen)
 	ack := s.world.ledger[0].sender.header
 	ack.Kind, ack.Arg, ack.Seq = wire.Ack, 0, 1
 	if err := s.session.Input(0, weftFrame(ack, nil), nil); err == nil || s.world.ledger[0].sender.Acked != 0 {
@@ -292,11 +287,11 @@ func TestAnAcknowledgementOfTheFutureIsRefused(t *testing.T) {
 
 // The receiver starts 10 s after the sender.
 func TestRetriesBackOffUntilThePortIsBound(t *testing.T) {
-	w := newWorld(rand.New(rand.NewPCG(0, 0)), 1<<20, 1<<20)
-	a, b := w.hosts[0], w.hosts[1]
-	b.closeSocket(0)
+	w := newWorld(0, weather{})
+	a, b := w.machines[0].sockets[0], w.machines[1].sockets[0]
+	b.close()
 	for range 100 {
-		a.write(0, 0, 1000)
+		a.write(0, 1000)
 	}
 	for w.now < 10*time.Second {
 		w.runSmoothly(time.Millisecond)
@@ -308,29 +303,29 @@ func TestRetriesBackOffUntilThePortIsBound(t *testing.T) {
 	for !w.settled() {
 		w.runSmoothly(time.Millisecond)
 	}
-	if w.audit() != 0 || w.ledger[0].placed != 100 || w.now > 10300*time.Millisecond {
-		t.Errorf("%d arrived by %v", w.ledger[0].placed, w.now)
+	if w.audit(); w.ledger[0].passed != 100 || w.now > 10300*time.Millisecond {
+		t.Errorf("%d arrived by %v", w.ledger[0].passed, w.now)
 	}
 }
 
 func TestAConnectionThatAlwaysBreaksIsNoContact(t *testing.T) {
-	w := newWorld(rand.New(rand.NewPCG(0, 0)), 1<<20, 1<<20)
-	a, b := w.hosts[0], w.hosts[1]
-	a.write(0, 0, 100_000)
+	w := newWorld(0, weather{outages: true})
+	a, b := w.machines[0].sockets[0], w.machines[1].sockets[0]
+	a.write(0, 100_000)
 	for !w.settled() && w.now < 2*timeout {
 		w.connect()
 		for range 4 { // room for the flow's resumption, never for its datagram
-			for _, h := range w.hosts {
+			for _, h := range w.machines {
 				h.send(10_000)
 				h.carry(10_000)
 				h.other().receive(10_000, nil)
 			}
 		}
 		w.pass(200 * time.Millisecond)
-		a.disconnect(errors.New("reset"))
-		b.disconnect(errors.New("reset"))
+		a.disconnect()
+		b.disconnect()
 	}
-	if w.audit() != 1 || w.now < timeout {
+	if w.audit(); w.seen[flowFailed] != 1 || w.now < timeout {
 		t.Fatalf("at %v the report is %+v", w.now, w.ledger[0].sender.Report())
 	}
 }
@@ -339,16 +334,16 @@ func FuzzInput(f *testing.F) {
 	f.Add(true, uint8(3), slices.Concat(fromWeft(wire.Open, 0, nil), fromWeft(wire.Data, 0, []byte("hello")), fromWeft(wire.End, 0, nil)))
 	f.Add(false, uint8(200), slices.Concat(fromLinux(1, 0, "hello"), linuxMessage(wire.Header{Sequence: 2, DstPort: 1}, nil)))
 	own := newScript(f, Weft)
-	own.write(0, 0, labelLen)
+	own.write(0, labelLen)
 	answer := own.world.ledger[0].sender.header
 	answer.Kind, answer.Arg = wire.Ack, 0
 	f.Add(true, uint8(15), weftFrame(answer, nil))
 
 	f.Fuzz(func(t *testing.T, isWeft bool, step uint8, stream []byte) {
 		s := newScript(t, map[bool]Dialect{true: Weft, false: Linux}[isWeft])
-		s.write(0, 0, labelLen)
+		s.write(0, labelLen)
 		for part := range slices.Chunk(stream, 1+int(step)) {
-			offer := &Offer{Inbox: s.sockets[0].inbox, Message: inbox.Message{Buf: readBuffer[:step]}}
+			offer := &Offer{Inbox: s.inbox, Message: inbox.Message{Buf: readBuffer[:step]}}
 			err := s.session.Input(s.world.now, part, offer)
 			s.session.Withdraw()
 			s.output()
@@ -360,7 +355,7 @@ func FuzzInput(f *testing.F) {
 		if sender := &s.world.ledger[0].sender; sender.Acked > sender.Sent || sender.Sent > sender.Accepted {
 			t.Fatalf("%d acknowledged, %d sent, %d accepted", sender.Acked, sender.Sent, sender.Accepted)
 		}
-		if queued := s.sockets[0].inbox.Len().Bytes; queued > 2*len(stream) {
+		if queued := s.inbox.Len().Bytes; queued > 2*len(stream) {
 			t.Fatalf("%d bytes of input queued %d", len(stream), queued)
 		}
 		s.reconnect(Weft)

@@ -55,10 +55,10 @@ func (sender *Sender) ports() ports { return ports{sender.Src.Port(), sender.Dst
 
 // sortedSenders keeps the order of a map out of the protocol, so that a seed replays.
 func (s *Session) sortedSenders() []*Sender {
-	return slices.SortedFunc(maps.Values(s.senders), func(a, b *Sender) int {
-		return cmp.Compare(a.header.Flow, b.header.Flow)
-	})
+	return slices.SortedFunc(maps.Values(s.senders), byFlow)
 }
+
+func byFlow(a, b *Sender) int { return cmp.Compare(a.header.Flow, b.header.Flow) }
 
 // Add starts an initialised flow. No other may be running between its ports.
 func (s *Session) Add(now time.Duration, sender *Sender) error {
@@ -115,6 +115,8 @@ func (sender *Sender) canTransmit() bool {
 	return sender.Reachable && !sender.Congested && sender.Queue.HasUnsent() && sender.Queue.Sent().Bytes < window &&
 		sender.next() < sender.Limit
 }
+
+func (sender *Sender) owesGot() bool { return sender.answered && sender.Reachable }
 
 // next returns the number of the next record to transmit.
 func (sender *Sender) next() uint64 { return sender.Acked + uint64(sender.Queue.Sent().Records) }
@@ -190,7 +192,7 @@ func (s *Session) End(sender *Sender, cause error) {
 // reports whether any is waiting for the peer.
 func (s *Session) checkSenders(contact time.Duration) (waiting bool) {
 	beatEvery := time.Second
-	var finished []*Sender
+	var finished, due []*Sender
 	for _, sender := range s.senders {
 		if sender.guest != nil {
 			continue // its guest keeps the time
@@ -200,20 +202,28 @@ func (s *Session) checkSenders(contact time.Duration) (waiting bool) {
 			finished = append(finished, sender)
 			continue
 		}
-		if s.checkBy(deadline); sender.answered && sender.Reachable {
-			s.confirmAnswers(sender)
+		if s.checkBy(deadline); sender.owesGot() || s.now >= sender.retryAt {
+			due = append(due, sender)
 		}
-		if s.now >= sender.retryAt {
-			s.announce(sender)
+		if s.now < sender.retryAt {
+			s.checkBy(sender.retryAt)
 		}
-		s.checkBy(sender.retryAt)
 		if !sender.idle {
 			waiting = waiting || sender.Outstanding()
 			beatEvery = min(beatEvery, sender.Timeout/4)
 			s.checkBy(s.now + max(min(checkEvery, sender.Timeout/4), time.Millisecond))
 		}
 	}
-	slices.SortFunc(finished, func(a, b *Sender) int { return cmp.Compare(a.header.Flow, b.header.Flow) })
+	slices.SortFunc(due, byFlow)
+	for _, sender := range due {
+		if sender.owesGot() {
+			s.confirmAnswers(sender)
+		}
+		if s.now >= sender.retryAt {
+			s.announce(sender)
+		}
+	}
+	slices.SortFunc(finished, byFlow)
 	for _, sender := range finished {
 		s.End(sender, flow.GaveUp(sender.Timeout, s.obstacleOf(sender)))
 	}

@@ -16,6 +16,7 @@
 //  3. Write Output and call Wrote: soon after Enqueue, and whenever Urgent.
 //  4. Call Tick once Due has passed, and Acknowledged while AwaitsTCP.
 //  5. Call PortChanged and PortClosed for the local ports, and PortLost for guests'.
+//  6. Call Resign at the end of a term as the host.
 package session
 
 import (
@@ -130,7 +131,7 @@ func New(host Host, peer netip.Addr, seed uint32) *Session {
 		host: host, peer: peer, obstacle: errNoConnection, checkAt: Never,
 		senders: map[ports]*Sender{}, nextFlowID: seed, pings: map[uint16]ping{},
 	}
-	s.weft.ackAt, s.linux.pollAt = Never, Never
+	s.weft.ackAt, s.weft.queryAt, s.linux.pollAt = Never, Never, Never
 	return s
 }
 
@@ -199,9 +200,17 @@ func (s *Session) Disconnected(now time.Duration, cause error) {
 	}
 }
 
+// Resign says that the process has stopped hosting its node. The next host sends Linux
+// numbers of its own, so those of this session are void even if it hosts again.
+func (s *Session) Resign() {
+	if s.spoken == Linux {
+		s.spoken = ""
+	}
+}
+
 // Due returns when Tick is next needed.
 func (s *Session) Due() time.Duration {
-	return min(max(s.checkAt, s.restUntil), s.weft.ackAt, s.linux.pollAt)
+	return min(max(s.checkAt, s.restUntil), s.weft.ackAt, s.weft.queryAt, s.linux.pollAt)
 }
 
 func (s *Session) checkBy(t time.Duration) { s.checkAt = min(s.checkAt, t) }
@@ -213,6 +222,9 @@ func (s *Session) Tick(now, contact time.Duration) error {
 	if now >= s.weft.ackAt {
 		s.weft.ackAt = Never
 		s.out.urgent = s.out.urgent || len(s.weft.dirty) > 0
+	}
+	if now >= s.weft.queryAt {
+		s.queryAgain()
 	}
 	if now >= s.linux.pollAt {
 		s.scheduleTCPPoll()

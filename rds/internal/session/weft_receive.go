@@ -23,6 +23,7 @@ const (
 	maxRun = 256 << 10
 
 	inquirySpacing = 200 * time.Microsecond
+	queryEvery     = time.Second
 
 	// What may be on its way when a sender is told of congestion: its window,
 	// which it passes by at most one run of its queue, and the same sent again.
@@ -36,6 +37,7 @@ type weftState struct {
 	dirty         []*receiver // owed an Ack
 	unackedBytes  int
 	ackAt         time.Duration
+	queryAt       time.Duration
 	epoch         uint64 // counts connections
 	soliciting    []*Sender
 	nextInquiry   time.Duration
@@ -388,4 +390,5 @@ func (s *Session) stopWeft() {
 		sender.wantsAck = false
 	}
 	s.weft.current, s.weft.soliciting, s.weft.resultFor, s.weft.ackAt = nil, nil, nil, Never
+	s.weft.queryAt = Never
 }

@@ -23,7 +23,23 @@ func (s *Session) startWeft() {
 	}
 	// Flows may have ended while there was no connection to say so on.
 	for _, r := range s.sortedReceivers() {
-		s.sendFrame(r.frame(wire.Query))
+		s.query(r)
+	}
+}
+
+func (s *Session) query(r *receiver) {
+	if s.sendFrame(r.frame(wire.Query)); r.keepsAnswers() {
+		s.weft.queryAt = s.now + queryEvery
+	}
+}
+
+// queryAgain follows up the questions that the peer has left open, where answers take up memory meanwhile.
+func (s *Session) queryAgain() {
+	s.weft.queryAt = Never
+	for _, r := range s.sortedReceivers() {
+		if r.epoch != s.weft.epoch && r.keepsAnswers() {
+			s.query(r)
+		}
 	}
 }
 
@@ -163,6 +179,7 @@ func (s *Session) receiveAck(sender *Sender, flags int) {
 	}
 	sender.Congested = flags&wire.AckCongested != 0
 	sender.progress = sender.progress || !sender.bound || sender.Congested
-	sender.Reachable, sender.bound, sender.obstacle, sender.retryAt = true, true, nil, Never
+	// A retry stays due: the peer's host forgets a flow that it refuses, even if its guest then accepts it.
+	sender.Reachable, sender.bound, sender.obstacle = true, true, nil
 	s.changed(sender)
 }

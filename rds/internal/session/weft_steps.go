@@ -26,6 +26,8 @@ type stepper struct {
 
 func (r *receiver) isAffected() bool { return r.steps != nil && r.steps.Affects }
 
+func (r *receiver) keepsAnswers() bool { return r.steps != nil && r.steps.answers.Len().Records > 0 }
+
 // Answer implements [rdma.Answers].
 func (st *stepper) Answer(kind wire.Kind, arg int) ([]byte, bool) {
 	frame := st.receiver.frame(kind)
@@ -85,12 +87,12 @@ func (s *Session) sendAnswers(r *receiver) bool {
 		s.out.queue(run.Data(), run.Chunk)
 		st.answers.MarkSent(run.Span())
 	}
-	return st.answers.Len().Records > 0
+	return r.keepsAnswers()
 }
 
 // freeAnswers forgets those to the records before seq.
 func (s *Session) freeAnswers(r *receiver, seq uint32) {
-	for st := r.steps; st != nil && st.answers.Len().Records > 0; {
+	for st := r.steps; r.keepsAnswers(); {
 		frame, _ := wire.ParseFrame(st.answers.Front().Data()) // it is our own
 		if int32(frame.Seq-seq) >= 0 {
 			return
