@@ -2,10 +2,12 @@ package node
 
 import (
 	"errors"
+	"io"
 	"net"
 	"net/netip"
 	"slices"
 	"sync"
+	"syscall"
 
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/sock"
@@ -90,11 +92,20 @@ func (h *host) accepted(raw *net.TCPConn) {
 	c := h.calls.add(raw, source)
 	h.accepting.Go(func() {
 		defer h.calls.remove(c)
-		if err := h.answer(c); err != nil && h.ending.Err() == nil {
+		switch err := h.answer(c); {
+		case err == nil || h.ending.Err() != nil:
+		case isAbandoned(err):
+			n.log.Debug("the caller hung up", "from", source, "cause", err)
+		default:
 			refusals.Add(1)
 			n.log.Warn("connection refused", "from", source, "cause", err)
 		}
 	})
+}
+
+// isAbandoned reports whether a handshake ended as one does when its dialler has found another way.
+func isAbandoned(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 }
 
 func (h *host) answer(c *call) error {
@@ -105,7 +116,7 @@ func (h *host) answer(c *call) error {
 	mayBeLinux := shake.Local.Addr() == n.addr && n.Allows(c.source)
 	switch {
 	case errors.Is(err, errHungUp):
-		if mayBeLinux && n.addr.Less(c.source) && !n.isPath(c.source) {
+		if mayBeLinux && n.addr.Less(c.source) {
 			return n.knocked(c.source, nil)
 		}
 		return nil

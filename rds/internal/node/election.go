@@ -144,17 +144,30 @@ func (n *Node) yield() {
 // isTrusted reports whether a user may see all of this process's traffic.
 func isTrusted(uid uint32) bool { return uid == 0 || int(uid) == os.Geteuid() }
 
+// servesUser reports whether a host takes a user's processes, which then speak under its
+// certificate. Root lends that to everyone only as a standalone node, which is there for it.
+func servesUser(terms *relay.Terms, host, guest uint32) bool {
+	return guest == host || guest == 0 || host == 0 && (terms.Lent || !terms.HasTLS())
+}
+
 // attach has no time limit: a process that holds the name is alive. It closes c.
 func (n *Node) attach(c *net.UnixConn) (*relay.Pipe, error) {
 	defer c.Close()
 	defer context.AfterFunc(n.closing, func() { _ = c.CloseRead() })()
-	if owner, err := shm.Peer(c); err != nil {
+	owner, err := shm.Peer(c)
+	if err != nil {
 		return nil, err
-	} else if !isTrusted(owner.Uid) {
-		return nil, fmt.Errorf("%w, as user %d, who would see this one's traffic; run `weft node %v` as root, or bind to another address",
-			ErrTaken, owner.Uid, n.addr)
+	}
+	taken := func(why string) error {
+		return fmt.Errorf("%w, as user %d, %s; run `weft node %v` as root, or bind to another address", ErrTaken, owner.Uid, why, n.addr)
+	}
+	if !isTrusted(owner.Uid) {
+		return nil, taken("who would see this one's traffic")
 	}
 	terms, err := relay.Hear[relay.Terms](c)
+	if err == nil && !servesUser(&terms, owner.Uid, uint32(os.Geteuid())) {
+		return nil, taken("with a certificate that is not for other users")
+	}
 	if err == nil {
 		err = n.adopt(terms)
 	}

@@ -89,8 +89,8 @@ func (h *host) admit(c *net.UnixConn, cred unix.Ucred) (err error) {
 	if h.ending.Err() != nil {
 		return nil
 	}
-	if os.Geteuid() != 0 && !isTrusted(cred.Uid) { // it would speak under this user's certificate
-		return fmt.Errorf("only a node that root hosts serves other users, such as %d", cred.Uid)
+	if !servesUser(n.terms.Load(), uint32(os.Geteuid()), cred.Uid) {
+		return fmt.Errorf("the node does not serve user %d", cred.Uid)
 	}
 	if len(h.guests) >= MaxGuests {
 		return fmt.Errorf("%d processes are attached to the node already", MaxGuests)

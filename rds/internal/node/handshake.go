@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,6 +27,7 @@ const (
 var (
 	errNoGreeting = errors.New("the peer accepted the connection and did not greet")
 	errHungUp     = errors.New("the peer hung up without a greeting; it may not allow this address")
+	errWrongNode  = errors.New("another node answers, of which that address may be only a path")
 	errPeerHasTLS = errors.New("the peer uses TLS, and this node does not")
 )
 
@@ -151,7 +153,7 @@ func (h *handshake) introduce(peer netip.Addr, id uint64) error {
 	case hello.Rebuff == wire.BadIdentity:
 		return fmt.Errorf("the peer has refused this node's certificate for %v", h.node.addr)
 	case hello.Rebuff != wire.Welcome || hello.From != peer:
-		return fmt.Errorf("%v is not an address by which sockets know that node; it may be one of its paths", h.Remote.Addr())
+		return fmt.Errorf("at %v: %w", h.Remote.Addr(), errWrongNode)
 	}
 	h.node.learnPaths(peer, hello.Paths)
 	return nil
@@ -180,7 +182,7 @@ func (h *handshake) receive() error {
 			n.learnPaths(hello.From, hello.Paths)
 		}
 	}
-	return errors.Join(err, h.say(rebuff))
+	return cmp.Or(err, h.say(rebuff))
 }
 
 // commit tells the peer that this is the connection to use, of those that may have been tried.

@@ -157,7 +157,7 @@ type attempt struct {
 }
 
 // plan lists the routes to try, with the one in doubt left out.
-func (p *peer) plan(why need) (trials []*trial) {
+func (p *peer) plan(why need) []*trial {
 	routes, at := p.node.routesTo(p.addr), clock.Now()
 	switch why {
 	case unconnected:
@@ -170,10 +170,7 @@ func (p *peer) plan(why need) (trials []*trial) {
 		}
 		at += probeEvery
 	}
-	for i, r := range routes {
-		trials = append(trials, &trial{route: r, dueAt: at + time.Duration(i)*headStart})
-	}
-	return trials
+	return include(nil, at, routes...)
 }
 
 // search dials until it has a connection, or the need changes.
@@ -209,10 +206,11 @@ func (p *peer) search(h *host) {
 	}
 }
 
-func include(trials []*trial, now time.Duration, routes ...route) []*trial {
-	for _, r := range routes {
+// include adds the routes that are new, each with a head start on the next.
+func include(trials []*trial, from time.Duration, routes ...route) []*trial {
+	for i, r := range routes {
 		if !slices.ContainsFunc(trials, func(t *trial) bool { return t.route == r }) {
-			trials = append(trials, &trial{route: r, dueAt: now})
+			trials = append(trials, &trial{route: r, dueAt: from + time.Duration(i)*headStart})
 		}
 	}
 	return trials
@@ -262,6 +260,9 @@ func (p *peer) conclude(a attempt, why need, stillWanted bool) {
 		return
 	}
 	p.node.log.Debug("no connection yet", "peer", p.addr, "from", t.local, "to", t.remote, "cause", err)
+	if errors.Is(err, errWrongNode) && t.remote == p.addr {
+		p.redialUntil = 0 // what passed for a knock came from another node's path
+	}
 	switch now := clock.Now(); {
 	case why == detoured:
 	case p.weDial():

@@ -40,6 +40,7 @@ func (n *Node) serveAsGuest(pipe *relay.Pipe) {
 	u.handler = u.handle
 	n.mu.Lock()
 	n.uplink.Store(u)
+	n.yieldUntil = 0
 	for port, in := range n.ports {
 		pipe.Send(relay.Bind, uint32(port))
 		u.tellCongestion(port, in)
