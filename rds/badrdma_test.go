@@ -1,10 +1,12 @@
 package rds_test
 
 import (
+	"errors"
 	"io"
 	"net"
 	"net/netip"
 	"slices"
+	"syscall"
 	"testing"
 
 	"github.com/weft-rdma/weft/internal/ring"
@@ -120,6 +122,24 @@ func TestAPeerThatNeverTakesWhatItReadsCostsLittleMemory(t *testing.T) {
 			t.Errorf("the owner keeps %d bytes of answers", kept)
 		}
 	})
+}
+
+func TestRDMATowardLinuxIsRefusedAndDatagramsAreNot(t *testing.T) {
+	for _, attached := range []bool{false, true} {
+		p := path{newHost(), newHost(), overTCP}
+		if attached {
+			p.hostElsewhere(t)
+		}
+		a, linux := p.sender(t), dialNode(t, p.from)
+		dst := netip.AddrPortFrom(sock.AddrPort(linux.LocalAddr()).Addr(), 7)
+		probeAnswer := wire.Header{Sequence: 1, SrcPort: wire.PingPort, DstPort: wire.ProbePort, Paths: 1}
+		say(t, linux, greeting(0), header(probeAnswer))
+		must(t, errors.Join(sized(8).send(a, dst, 0, 1), a.Flush(within(t, patience))))
+		wantError(t, a.RDMA(&rds.Transfer{Op: rds.OpFetchAdd, Cookie: 1, Notify: rds.NotifyAll}, nil, dst), syscall.EOPNOTSUPP)
+		_, err := a.WriteRegion(nil, dst, make([]byte, 8), 0)
+		wantError(t, err, syscall.EOPNOTSUPP)
+		must(t, errors.Join(sized(8).send(a, dst, 1, 2), a.Close()))
+	}
 }
 
 // awaitFrame skips frames of other kinds.

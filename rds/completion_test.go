@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -140,6 +141,7 @@ func TestBadTransfersAreRefusedAtOnceAndSendNothing(t *testing.T) {
 			"a long old value":        {rds.Transfer{Op: rds.OpFetchAdd, Add: 1, Local: [][]byte{make([]byte, 9)}}, nil, syscall.EINVAL},
 			"a silent ACK":            {rds.Transfer{Op: rds.OpWrite, Local: word, Silent: true}, []byte{1}, syscall.EINVAL},
 			"too long an ACK":         {l.write(0, word...), noise[:rds.MaxDatagram+1], syscall.EMSGSIZE},
+			"more than any region":    {l.read(0, slices.Repeat([][]byte{make([]byte, 2<<20+1)}, rds.MaxSegments)...), nil, syscall.EMSGSIZE},
 			"too long not to wait":    {rds.Transfer{Op: rds.OpWrite, Local: [][]byte{noise[:rds.MaxDatagram+1]}, DontWait: true}, nil, syscall.EMSGSIZE},
 		} {
 			test.x.Cookie, test.x.Notify = l.cookie, max(test.x.Notify, rds.NotifyAll)

@@ -259,7 +259,7 @@ func TestCloseEndsEveryWait(t *testing.T) {
 }
 
 func TestPing(t *testing.T) {
-	onEachPath(t, func(t *testing.T, p path) {
+	onEachHostedPath(t, func(t *testing.T, p path) {
 		a := p.sender(t)
 		_, err := a.Ping(within(t, 50*time.Millisecond), p.to)
 		wantError(t, err, context.DeadlineExceeded)

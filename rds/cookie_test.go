@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/weft-rdma/weft/rds"
 )
 
@@ -232,6 +234,19 @@ func TestOverlappingRegionsAreReleasedApart(t *testing.T) {
 		must(t, difference("the memory", mem, []byte("\x00\x00\x00\x00second\x00\x00")))
 		must(t, errors.Join(owner.Release(second.cookie), rds.Free(mem)))
 	})
+}
+
+func TestARegionMustBeMappedAsItsFlagsNeedAndWithinTheLimit(t *testing.T) {
+	c := path{from: newHost()}.sender(t)
+	mem, err := unix.Mmap(-1, 0, rds.MaxRegion+1, unix.PROT_READ, unix.MAP_PRIVATE|unix.MAP_ANON|unix.MAP_NORESERVE)
+	must(t, err)
+	defer func() { abort(c); must(t, unix.Munmap(mem)) }()
+	_, err = c.Register(mem, rds.ReadOnly)
+	wantError(t, err, syscall.EMSGSIZE)
+	_, err = c.Register(mem[:100], 0) // a peer's Write would crash this process
+	wantError(t, err, syscall.EFAULT)
+	_, err = c.Register(mem[1:], rds.ReadOnly)
+	must(t, err)
 }
 
 func TestMisusedRegionsAndCookiesAreRefusedAtOnce(t *testing.T) {

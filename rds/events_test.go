@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds"
 )
 
@@ -48,15 +49,14 @@ func wantClosed(t *testing.T, events <-chan rds.PeerEvent) {
 // onEachWatcher runs a test whose sender hosts its node, and whose sender is attached.
 func onEachWatcher(t *testing.T, test func(*testing.T, path)) {
 	onEachTCPPath(t, test)
-	t.Run("tcp-attached", func(t *testing.T) {
-		t.Parallel()
-		p := path{newHost(), newHost(), overTCP}
-		startPuppet(t, anyPort(p.from), p.config)
+	onAttachedPath(t, func(t *testing.T, p path) {
+		p.to = newHost() // where nothing runs yet
 		test(t, p)
 	})
 }
 
 func TestPeerEventsTellOfAPeerThatComesRestartsAndIsLost(t *testing.T) {
+	t.Parallel()
 	onEachWatcher(t, func(t *testing.T, p path) {
 		p.config.Timeout = time.Second
 		a, successor := p.sender(t), unboundPuppet(t)
@@ -83,7 +83,20 @@ func TestPeerEventsTellOfAPeerThatComesRestartsAndIsLost(t *testing.T) {
 	})
 }
 
+func TestAPeerThatCallsFromAnotherOfItsPathsIsAChangeOfPath(t *testing.T) {
+	c, peer, further := listen(t, overTCP, anyPort(newHost())), lowHost(), lowHost()
+	events, own := c.PeerEvents(t.Context()), c.LocalAddrPort().Addr()
+	hello := wire.Hello{From: peer, To: own, Paths: []netip.Addr{further}}
+	introduce(t, dialNodeFrom(t, peer, own), hello)
+	wantEvent(t, events, rds.PeerUp, peer)
+	introduce(t, dialNodeFrom(t, further, own), hello)
+	if e := wantEvent(t, events, rds.PeerPathChanged, peer); e.Local != own || e.Remote != further {
+		t.Fatalf("got %+v, want the path from %v to %v", e, own, further)
+	}
+}
+
 func TestATakeoverAResetOrAStoppedPeerIsNoEvent(t *testing.T) {
+	t.Parallel()
 	p := path{newHost(), newHost(), rds.Config{DisableSharedMemory: true, Timeout: time.Second}}
 	nearHost, farHost := p.hostElsewhere(t)
 	a, peer := p.sender(t), startPuppet(t, anyPort(p.to), p.config)

@@ -54,8 +54,23 @@ type path struct {
 
 var overTCP = rds.Config{DisableSharedMemory: true}
 
-// onEachPath runs a test on shared memory, and on TCP from both sides of the dialling rule.
+// onEachPath is onEachHostedPath, and TCP between sockets whose nodes other processes host.
 func onEachPath(t *testing.T, test func(*testing.T, path)) {
+	onEachHostedPath(t, test)
+	onAttachedPath(t, test)
+}
+
+func onAttachedPath(t *testing.T, test func(*testing.T, path)) {
+	t.Run("tcp-attached", func(t *testing.T) {
+		t.Parallel()
+		p := path{newHost(), newHost(), overTCP}
+		p.hostElsewhere(t)
+		test(t, p)
+	})
+}
+
+// onEachHostedPath runs a test on shared memory, and on TCP from both sides of the dialling rule.
+func onEachHostedPath(t *testing.T, test func(*testing.T, path)) {
 	t.Run("shm", func(t *testing.T) {
 		t.Parallel()
 		test(t, path{from: newHost(), to: newHost()})

@@ -103,6 +103,20 @@ func TestAKilledOwnerDropsWhatIsOutstandingAndItsSuccessorWorks(t *testing.T) {
 	})
 }
 
+func TestAFenceKeepsTheACKAndAllAfterItAtTheSender(t *testing.T) {
+	for _, fence := range []bool{false, true} {
+		onTransports(t, apart(indirectTransports), func(t *testing.T, r *rig) {
+			x := notifying(r.stalled(8).add(0, 1), rds.NotifyFailures, 0)
+			x.Fence = fence
+			must(t, errors.Join(r.post(x), sized(10).send(r.c, r.owner.addr, 0, 1)))
+			err := r.c.Shutdown(within(t, 50*time.Millisecond))
+			if report := wantReport(t, err); report.InDoubt+report.NotDelivered != 2 || (report.InDoubt == 0) != fence {
+				t.Fatalf("with Fence %v: %v", fence, report)
+			}
+		})
+	}
+}
+
 func TestTransfersToAnOwnerThatIsKilledMeanwhileComeToAnEnd(t *testing.T) {
 	quick := with(apart(allTransports[2:]), func(tr *transport) { tr.config.Timeout = 500 * time.Millisecond })
 	onTransports(t, quick, func(t *testing.T, r *rig) {
@@ -261,11 +275,39 @@ func TestAKilledBorrowerLeavesTheOwnerItsMemory(t *testing.T) {
 	})
 }
 
+func TestReleaseIsBusyWhileABorrowerIsStoppedInACopy(t *testing.T) {
+	t.Parallel()
+	p := path{from: newHost(), to: newHost()}
+	owner, borrower := p.sender(t), startPuppet(t, anyPort(p.to), p.config)
+	mem, err := rds.Alloc(len(noise))
+	must(t, err)
+	var cookie rds.Cookie
+	eventually(t, "it is stopped in a copy", func() bool {
+		must(t, borrower.Process.Signal(syscall.SIGCONT))
+		cookie, err = owner.WriteRegion(nil, borrower.addr, mem, 0)
+		must(t, err)
+		borrower.rpc.Go("Puppet.Hammer", len(mem), nil, nil)
+		must(t, sized(0).receive(owner, borrower.addr, 0, 1))
+		time.Sleep(10 * time.Millisecond)
+		borrower.stop(t)
+		err = owner.Release(cookie)
+		return err != nil
+	})
+	wantError(t, err, syscall.EBUSY)
+	wantError(t, rds.Free(mem), syscall.EBUSY)
+	borrower.kill()
+	must(t, errors.Join(owner.Release(cookie), rds.Free(mem)))
+}
+
 // Hammer writes through the next cookie until that fails. Only the first Write has an ACK.
 func (p *puppeteer) Hammer(size int, _ *int) error {
-	_, owner, cookie, err := p.socket().ReadCookie(nil)
-	for x := (&loan{cookie: cookie}).write(0, noise[:size]); err == nil; x.Silent = true {
-		err = p.socket().RDMA(&x, nil, owner)
+	c, done := p.socket(), make([]rds.Completion, 1)
+	_, owner, cookie, err := c.ReadCookie(nil)
+	x := notifying((&loan{cookie: cookie}).write(0, noise[:size]), rds.NotifyAll, 0)
+	for ; err == nil && done[0].Err == nil; x.Silent = true {
+		if err = c.RDMA(&x, nil, owner); err == nil {
+			_, err = c.WaitCompletions(context.Background(), done)
+		}
 	}
 	return err
 }

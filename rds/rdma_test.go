@@ -42,6 +42,21 @@ func TestTransfersThatEndNearTheEndOfAChunk(t *testing.T) {
 	})
 }
 
+// The smallest ring goes round many times here, so steps start at every place near its end.
+func TestLongRunsOfTransfersThroughTheSmallestBuffers(t *testing.T) {
+	smallest := with(indirectTransports, func(tr *transport) { tr.config.SendBuffer, tr.config.ReceiveBuffer = 4<<10, 4<<10 })
+	onTransports(t, smallest, func(_ *testing.T, r *rig) {
+		d, l := newDice(1), r.borrow(Offer{Size: 1 << 20})
+		transfers := make([]rds.Transfer, 15_000)
+		for i := range transfers {
+			data := noise[i:][:1+d.IntN(600)]
+			transfers[i] = l.write(uint64(d.IntN(l.Size-len(data))), data)
+			transfers[i].Silent = true
+		}
+		r.check(l, transfers...)
+	})
+}
+
 func TestTransfersGatherAndScatterUpToMaxSegments(t *testing.T) {
 	onEachTransport(t, func(_ *testing.T, r *rig) {
 		d, l := newDice(1), r.borrow(Offer{Size: 300_000, Skew: 1})
@@ -51,6 +66,7 @@ func TestTransfersGatherAndScatterUpToMaxSegments(t *testing.T) {
 			}
 		}
 		r.check(l, l.write(7, nil, []byte("between"), nil), l.read(7, nil, make([]byte, 7), nil))
+		r.check(l, l.write(0, nil), l.read(uint64(l.Size), nil, nil), l.write(uint64(l.Size+1), nil))
 	})
 }
 

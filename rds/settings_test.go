@@ -108,7 +108,7 @@ func wantShutOut(t *testing.T, c, stranger *rds.Conn) {
 }
 
 func TestAllowShutsOutOtherPeersButNotTheOwnAddress(t *testing.T) {
-	onEachPath(t, func(t *testing.T, p path) {
+	onEachHostedPath(t, func(t *testing.T, p path) {
 		friend, impatient := listen(t, p.config, anyPort(newHost())), p
 		p.config.Allow, impatient.config.Timeout = justThese(friend.LocalAddrPort().Addr()), 100*time.Millisecond
 		a := p.sender(t)

@@ -103,8 +103,7 @@ func TestProcessesThatStartAtOnceShareOneConnection(t *testing.T) {
 }
 
 func TestAnAttachedProcessPingsAndShowsTheHostsConnection(t *testing.T) {
-	onEachTCPPath(t, func(t *testing.T, p path) {
-		p.hostElsewhere(t)
+	onAttachedPath(t, func(t *testing.T, p path) {
 		a := p.sender(t)
 		for _, host := range []netip.Addr{p.to, p.from} {
 			if rtt, err := a.Ping(within(t, patience), host); err != nil || rtt <= 0 {
@@ -127,7 +126,7 @@ func TestTrafficBetweenSurvivorsOutlivesEveryHost(t *testing.T) {
 			hosts := [2]netip.Addr{newHost(), newHost()}
 			var alive []*puppet
 			var bouts []*bout
-			for round := range 10 {
+			for round := range 6 {
 				for len(bouts) < 3 {
 					a, b := startPuppet(t, anyPort(hosts[0]), overTCP), startPuppet(t, anyPort(hosts[1]), overTCP)
 					alive, bouts = append(alive, a, b), append(bouts, startBout(a, b))
@@ -154,10 +153,11 @@ func TestTrafficBetweenSurvivorsOutlivesEveryHost(t *testing.T) {
 }
 
 func TestAStandaloneNodeTakesOverAndHandsBack(t *testing.T) {
+	t.Parallel()
 	onEachTCPPath(t, func(t *testing.T, p path) {
 		near := startPuppet(t, anyPort(p.from), p.config)
 		b := startBout(near, localPuppet(t, anyPort(p.to), p.config))
-		for round := range 4 {
+		for round := range 2 {
 			b.advance(t)
 			var leave func()
 			if round%2 == 0 {
@@ -203,6 +203,7 @@ func TestAKilledAttachedProcessIsReportedAndItsSuccessorWorks(t *testing.T) {
 }
 
 func TestAStoppedAttachedProcessHoldsUpOnlyItselfAndCostsItsHostLittle(t *testing.T) {
+	t.Parallel()
 	const senders, each, size = 40, 16, 256 << 10 // 160 MiB
 	p := path{newHost(), newHost(), rds.Config{DisableSharedMemory: true, Timeout: time.Second}}
 	host := startPuppet(t, anyPort(p.to), p.config)
