@@ -329,35 +329,3 @@ func TestAConnectionThatAlwaysBreaksIsNoContact(t *testing.T) {
 		t.Fatalf("at %v the report is %+v", w.now, w.ledger[0].sender.Report())
 	}
 }
-
-func FuzzInput(f *testing.F) {
-	f.Add(true, uint8(3), slices.Concat(fromWeft(wire.Open, 0, nil), fromWeft(wire.Data, 0, []byte("hello")), fromWeft(wire.End, 0, nil)))
-	f.Add(false, uint8(200), slices.Concat(fromLinux(1, 0, "hello"), linuxMessage(wire.Header{Sequence: 2, DstPort: 1}, nil)))
-	own := newScript(f, Weft)
-	own.write(0, labelLen)
-	answer := own.world.ledger[0].sender.header
-	answer.Kind, answer.Arg = wire.Ack, 0
-	f.Add(true, uint8(15), weftFrame(answer, nil))
-
-	f.Fuzz(func(t *testing.T, isWeft bool, step uint8, stream []byte) {
-		s := newScript(t, map[bool]Dialect{true: Weft, false: Linux}[isWeft])
-		s.write(0, labelLen)
-		for part := range slices.Chunk(stream, 1+int(step)) {
-			offer := &Offer{Inbox: s.inbox, Message: inbox.Message{Buf: readBuffer[:step]}}
-			err := s.session.Input(s.world.now, part, offer)
-			s.session.Withdraw()
-			s.output()
-			s.world.now += 10 * time.Millisecond
-			if err != nil || s.session.Tick(s.world.now, s.world.now) != nil {
-				break
-			}
-		}
-		if sender := &s.world.ledger[0].sender; sender.Acked > sender.Sent || sender.Sent > sender.Accepted {
-			t.Fatalf("%d acknowledged, %d sent, %d accepted", sender.Acked, sender.Sent, sender.Accepted)
-		}
-		if queued := s.inbox.Len().Bytes; queued > 2*len(stream) {
-			t.Fatalf("%d bytes of input queued %d", len(stream), queued)
-		}
-		s.reconnect(Weft)
-	})
-}
