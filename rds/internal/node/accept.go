@@ -9,6 +9,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/sock"
 )
@@ -19,7 +20,10 @@ const (
 	maxCallsPerSource = 16
 )
 
-var refusals = inspect.RDSCounters.New("conn_refused")
+var (
+	refusals = inspect.RDSCounters.New("conn_refused")
+	knocks   = inspect.RDSCounters.New("conn_knock_received")
+)
 
 // A call is an accepted connection, until its handshake is over.
 type call struct {
@@ -147,4 +151,32 @@ func (h *host) answer(c *call) error {
 	}
 	p.adoptedBy, p.adopted = h, c.serial
 	return p.adopt(shake)
+}
+
+// knocked follows a call from a higher address, with its handshake if it got through one.
+func (n *Node) knocked(addr netip.Addr, l *link) error {
+	p, err := n.lockPeer(addr)
+	if err != nil {
+		return err
+	}
+	defer p.mu.Unlock()
+	knocks.Add(1)
+	now, on := clock.Now(), route{n.addr, addr}
+	if l != nil {
+		on = routeOf(&l.Link)
+	}
+	switch c := p.conn; {
+	case c == nil || c.cause != nil:
+		p.knockedOn = on
+	case l != nil && !l.Linux && l.id == c.id:
+		p.knockedOn, c.doubtedUntil = on, now+wishTime
+	default:
+		// The peer knows nothing of our connection, or did not when it called. Test it.
+		p.session.Heartbeat()
+		p.checkAt = min(p.checkAt, now+c.healthEvery())
+	}
+	p.redialUntil, p.wishedUntil = max(p.redialUntil, now+redialAfterKnock), now+wishTime
+	p.start()
+	p.settle()
+	return nil
 }

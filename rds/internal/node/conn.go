@@ -14,7 +14,10 @@ import (
 // A closing node waits this long for each peer to hang up too.
 const closeGrace = 500 * time.Millisecond
 
+const maxIncoming = 8
+
 var (
+	errSuperseded = errors.New("a new connection has taken its place")
 	errNodeClosed = errors.New("the node closed")
 	errUnwatched  = errors.New("epoll refused the connection; raise fs.epoll.max_user_watches")
 )
@@ -95,7 +98,7 @@ func (p *peer) connectNext() {
 
 func (p *peer) connect(c *conn) {
 	c.peer, c.since, c.progress, c.ended = p, clock.Now(), p.session.Progress(), make(chan struct{})
-	p.conn, p.contact, p.lastID, p.knockedOn = c, c.since, c.id, route{}
+	p.conn, p.contact, p.lastID, p.knockedOn, p.wishedUntil = c, c.since, c.id, route{}, 0
 	p.connects++
 	p.node.log.Debug("connected", "peer", p.addr, "local", c.Local, "remote", c.Remote, "relayed", c.host == nil)
 	framing, kind := session.Weft, session.Weft
@@ -154,4 +157,24 @@ func (p *peer) hangUp() {
 	}
 	p.hangingUp = true
 	p.rouse()
+}
+
+// adopt makes a new connection the next, once the current one has been read to its end.
+func (p *peer) adopt(shake *handshake) error {
+	if p.node.hosting() == nil {
+		return errNodeClosed
+	}
+	l, err := shake.finish()
+	if err != nil {
+		return err
+	}
+	if len(p.incoming) == maxIncoming {
+		p.incoming[0].tcp.Abort()
+		p.incoming = p.incoming[1:]
+	}
+	p.incoming = append(p.incoming, l)
+	p.conn.cut(errSuperseded)
+	p.rouse()
+	p.start()
+	return nil
 }

@@ -3,18 +3,13 @@ package node
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math/rand/v2"
-	"net/netip"
-	"os"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/weft-rdma/weft/internal/clock"
-	"github.com/weft-rdma/weft/internal/inspect"
-	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/internal/spin"
-	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/flow"
 	"github.com/weft-rdma/weft/rds/internal/session"
 )
@@ -26,14 +21,16 @@ import (
 // alarm costs nothing, and a peer whose process is stopped keeps the one that it has.
 
 const (
-	dialTimeout = 2500 * time.Millisecond // past the second retransmission of a SYN
-	knockWait   = 50 * time.Millisecond   // for the call back, at least
-	maxIncoming = 8
+	knockWait = 50 * time.Millisecond // for the call back, at least
 
 	// Each route has this much of a head start on the next. With several, an attempt
 	// that hangs is joined by another, at doubling intervals, since TCP retries a SYN after a second.
 	headStart = 15 * time.Millisecond
 	overlap   = 50 * time.Millisecond
+
+	// No attempt starts while one has its TCP connection and has waited less than this for the
+	// peer's process. More would only add to the load that is likely to be the cause.
+	handshakePatience = time.Second
 
 	// Better routes than the one in use are tried this often.
 	probeEvery = 500 * time.Millisecond
@@ -52,17 +49,13 @@ const (
 	wishTime = time.Second
 )
 
-var knocks = inspect.RDSCounters.New("conn_knock_received")
-
-var errSuperseded = errors.New("a new connection has taken its place")
-
 // seeker is a peer's search for a connection, or for a better one.
 type seeker struct {
 	seeking bool          // its goroutine runs
 	rethink chan struct{} // for that: something has changed
 
 	redialUntil time.Duration
-	wishedUntil time.Duration // by a guest
+	wishedUntil time.Duration // by a guest, or by the peer
 	retryAt     time.Duration // after a connection that did not last
 	retry       flow.Backoff
 	knockedOn   route // and we have not dialled since
@@ -147,6 +140,8 @@ type trial struct {
 	dueAt   time.Duration
 	running int
 	backoff flow.Backoff
+
+	greetingUntil atomic.Int64 // a time, set by an attempt that has connected
 }
 
 // An attempt ends with a handshake that lacks only its commitment, or with an error.
@@ -178,7 +173,7 @@ func (p *peer) search(h *host) {
 	ctx, cancel := context.WithCancel(h.ending)
 	defer cancel()
 	why, conn, ended := p.need(), p.conn, make(chan attempt)
-	trials := p.plan(why)
+	trials, patience := p.plan(why), time.Duration(0)
 	for ctx.Err() == nil && p.need() == why && p.conn == conn {
 		now := clock.Now()
 		if why == unconnected {
@@ -189,19 +184,30 @@ func (p *peer) search(h *host) {
 			trials[slices.IndexFunc(trials, func(t *trial) bool { return t.route == p.knockedOn })].dueAt = now
 			p.knockedOn = route{}
 		}
-		wakeAt := now + flow.MaxRetryDelay
+		wakeAt, heldUntil := now+flow.MaxRetryDelay, time.Duration(0)
 		for _, t := range trials {
-			if t.running == 0 && why != detoured && p.isAwaited() {
+			heldUntil = max(heldUntil, time.Duration(t.greetingUntil.Load()))
+		}
+		for _, t := range trials {
+			if t.running == 0 && why != detoured && p.weDial() && p.isAwaited() {
 				t.dueAt = min(t.dueAt, now+flow.MaxRetryDelay)
 			}
-			if now >= t.dueAt {
+			if now >= max(t.dueAt, heldUntil) {
 				p.launch(ctx, t, ended)
 				t.dueAt = t.nextAttempt(now, why, len(trials))
 			}
-			wakeAt = min(wakeAt, t.dueAt)
+			wakeAt = min(wakeAt, max(t.dueAt, heldUntil))
 		}
 		if a := p.pause(wakeAt-now, ended); a.trial != nil {
 			p.conclude(a, why, ctx.Err() == nil && p.need() == why && p.conn == conn)
+			if errors.Is(a.err, errKnocked) {
+				// The lower node takes it from here, on all its routes.
+				patience = min(max(2*patience, knockWait), wishTime)
+				for _, t := range trials {
+					t.dueAt = clock.Now() + patience
+				}
+				a.trial.dueAt -= headStart
+			}
 		}
 	}
 }
@@ -234,7 +240,7 @@ func (p *peer) launch(ctx context.Context, t *trial, ended chan<- attempt) {
 		id = rand.Uint64() | 1
 	}
 	p.node.goroutines.Go(func() {
-		shake, err := p.dial(ctx, t.route, id)
+		shake, err := p.dial(ctx, t, id)
 		select {
 		case ended <- attempt{t, shake, err}:
 		case <-ctx.Done():
@@ -248,6 +254,7 @@ func (p *peer) launch(ctx context.Context, t *trial, ended chan<- attempt) {
 func (p *peer) conclude(a attempt, why need, stillWanted bool) {
 	t, err := a.trial, a.err
 	t.running--
+	t.greetingUntil.Store(0)
 	if err == nil && stillWanted {
 		if err = a.shake.commit(); err == nil {
 			err = p.adopt(a.shake)
@@ -261,7 +268,7 @@ func (p *peer) conclude(a attempt, why need, stillWanted bool) {
 	}
 	p.node.log.Debug("no connection yet", "peer", p.addr, "from", t.local, "to", t.remote, "cause", err)
 	if errors.Is(err, errWrongNode) && t.remote == p.addr {
-		p.redialUntil = 0 // what passed for a knock came from another node's path
+		p.redialUntil, p.wishedUntil = 0, 0 // what passed for a knock came from another node's path
 	}
 	switch now := clock.Now(); {
 	case why == detoured:
@@ -273,84 +280,6 @@ func (p *peer) conclude(a attempt, why need, stillWanted bool) {
 	if why == unconnected {
 		p.setObstacle(err)
 	}
-}
-
-// dial returns a handshake, unless it fails or is only a knock. It needs no lock.
-func (p *peer) dial(ctx context.Context, r route, id uint64) (*handshake, error) {
-	n, to := p.node, netip.AddrPortFrom(r.remote, wire.Port)
-	dialling, cancel := context.WithTimeout(ctx, dialTimeout)
-	raw, err := sock.DialTCP(dialling, r.local, to)
-	if cancel(); errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
-		return nil, fmt.Errorf("no answer from TCP %v", to) // not wrapped: it would pass for the caller's own deadline
-	} else if err != nil {
-		return nil, err
-	}
-	shake, err := n.greet(ctx, raw, true)
-	switch {
-	case err == nil && !shake.Linux:
-		err = shake.introduce(p.addr, id)
-	case err == nil && r != (route{n.addr, p.addr}):
-		err = fmt.Errorf("%v is not Weft, and so has no paths", to)
-	}
-	if err == nil && p.weDial() {
-		return shake, nil
-	}
-	shake.close()
-	if err != nil && ctx.Err() == nil && (n.identity.Load() != nil || errors.Is(err, errPeerHasTLS)) {
-		n.log.Warn("handshake failed", "to", r.remote, "cause", err)
-	}
-	if !p.weDial() && (err == nil || errors.Is(err, errHungUp)) {
-		err = fmt.Errorf("the peer takes connections but has not dialled back; let it allow and reach TCP %v", netip.AddrPortFrom(r.local, wire.Port))
-	}
-	return nil, err
-}
-
-// adopt makes a new connection the next, once the current one has been read to its end.
-func (p *peer) adopt(shake *handshake) error {
-	if p.node.hosting() == nil {
-		return errNodeClosed
-	}
-	l, err := shake.finish()
-	if err != nil {
-		return err
-	}
-	if len(p.incoming) == maxIncoming {
-		p.incoming[0].tcp.Abort()
-		p.incoming = p.incoming[1:]
-	}
-	p.incoming = append(p.incoming, l)
-	p.conn.cut(errSuperseded)
-	p.rouse()
-	p.start()
-	return nil
-}
-
-// knocked follows a call from a higher address, with its handshake if it got through one.
-func (n *Node) knocked(addr netip.Addr, l *link) error {
-	p, err := n.lockPeer(addr)
-	if err != nil {
-		return err
-	}
-	defer p.mu.Unlock()
-	knocks.Add(1)
-	now, on := clock.Now(), route{n.addr, addr}
-	if l != nil {
-		on = routeOf(&l.Link)
-	}
-	switch c := p.conn; {
-	case c == nil || c.cause != nil:
-		p.knockedOn = on
-	case l != nil && !l.Linux && l.id == c.id:
-		p.knockedOn, c.doubtedUntil = on, now+wishTime
-	default:
-		// The peer knows nothing of our connection, or did not when it called. Test it.
-		p.session.Heartbeat()
-		p.checkAt = min(p.checkAt, now+c.healthEvery())
-	}
-	p.redialUntil = max(p.redialUntil, now+redialAfterKnock)
-	p.start()
-	p.settle()
-	return nil
 }
 
 // planRedial follows the end of a connection.
