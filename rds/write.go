@@ -192,7 +192,7 @@ func (c *Conn) flowTo(dst netip.AddrPort) (*flow.Flow, error) {
 		return nil, explain(syscall.ENOSPC, "the socket already has %d destinations; Cancel some", maxDestinations)
 	}
 	params := flow.Params{
-		Src: c.addr.AddrPort, Dst: dst, SendBuffer: c.config.SendBuffer, Timeout: c.config.Timeout, Owner: &c.flows,
+		Src: c.addr.AddrPort, Dst: dst, SendBuffer: c.config.SendBuffer, Timeout: c.config.Timeout, Owner: &c.flows, Inbox: c.inbox,
 	}
 	var f *flow.Flow
 	if sharedMemory {

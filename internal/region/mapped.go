@@ -5,14 +5,19 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"runtime/debug"
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
+
+// Up to this size every page is touched, which is quicker than a system call.
+const touchUpTo = 64 << 10
 
 // Up to this size the kernel is asked to fault every page in. Beyond it, that would
 // commit memory that the program may never use, so the list of mappings is read.
@@ -25,7 +30,9 @@ func CheckMapped(buf []byte, write bool) error {
 		return nil
 	}
 	var ok bool
-	if len(buf) <= populateUpTo && canPopulate() {
+	if len(buf) <= touchUpTo && !raceEnabled { // the detector's atomics cannot survive a fault
+		ok = touches(buf, write)
+	} else if len(buf) <= populateUpTo && canPopulate() {
 		ok = populates(buf, write)
 	} else { // the last page is the one that may lie beyond the end of a file
 		ok = listed(buf, write) && (!canPopulate() || populates(buf[len(buf)-1:], write))
@@ -37,6 +44,21 @@ func CheckMapped(buf []byte, write bool) error {
 		return fmt.Errorf("not all of the %d bytes at %p are mapped and writable: %w", len(buf), buf, unix.EFAULT)
 	}
 	return fmt.Errorf("not all of the %d bytes at %p are mapped and readable: %w", len(buf), buf, unix.EFAULT)
+}
+
+// touches reads a word of each page, or adds 0 to it, and reports whether none faults.
+func touches(buf []byte, write bool) (ok bool) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() { _ = recover() }()
+	start, page := unsafe.Pointer(&buf[0]), uintptr(os.Getpagesize())
+	for at := -(uintptr(start) % 4); int(at) < len(buf); at += page - (uintptr(start)+at)%page {
+		if word := (*atomic.Uint32)(unsafe.Add(start, at)); write {
+			word.Add(0)
+		} else {
+			word.Load()
+		}
+	}
+	return true
 }
 
 // canPopulate is false before Linux 5.14.

@@ -36,6 +36,9 @@ func (b *Burst) Inline() bool {
 	return b.length <= inlineWrites
 }
 
+// IsFirst reports whether the message that Inline has counted began its burst.
+func (b *Burst) IsFirst() bool { return b.length == 1 }
+
 // Wrote notes the end of a write, by anyone.
 func (b *Burst) Wrote() { b.lastWrite = clock.Now() }
 

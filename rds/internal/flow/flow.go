@@ -93,6 +93,7 @@ type Params struct {
 	SendBuffer int
 	Timeout    time.Duration
 	Owner      Owner
+	Inbox      *inbox.Inbox
 }
 
 // A Flow is embedded by each transport's sender. Mu guards all but Params.

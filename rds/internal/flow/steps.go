@@ -63,12 +63,16 @@ type transfers struct {
 	released     int    // of those, how many are before Limit
 	asked        int    // and what they cost
 	fence        uint64 // nothing more goes until so many records are acknowledged
+	awaited      uint64 // somebody may be waiting for so many to be
 	refusal      error  // of the transfer whose steps are being settled
 	transferring bool   // a transfer is part-way in
 }
 
 // Steps counts those that are not acknowledged.
 func (f *Flow) Steps() int { return f.steps.Len() }
+
+// InHaste reports whether the receiver should act even if its program is not reading.
+func (f *Flow) InHaste() bool { return f.Acked < f.awaited || f.Limit != NoLimit }
 
 // track notes that the next record is a step.
 func (f *Flow) track(op wire.Op) *step {
@@ -116,6 +120,7 @@ func (f *Flow) Answer(frame *wire.Frame, at int, part []byte) error {
 	case s == nil:
 		return err
 	case frame.Kind == wire.Denied:
+		f.awaited = f.Accepted // it is reported only once its transfer is over
 		s.denial, err = wire.ParseDenial(frame.Arg)
 		return err
 	case frame.Arg != s.resultLen:

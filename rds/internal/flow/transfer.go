@@ -46,6 +46,9 @@ type Transfer struct {
 // Spends reports whether the transfer uses up its cookie.
 func (t *Transfer) Spends() bool { return t.Invalidate || rdma.IsUseOnce(t.Cookie) }
 
+// IsPosted reports whether nobody can be waiting for the transfer but a reader of its ACK.
+func (t *Transfer) IsPosted() bool { return t.Op == wire.OpWrite && !t.Silent && t.Notify != NotifyAll }
+
 // nextPiece returns the next local bytes, which lie in one segment.
 func (t *Transfer) nextPiece(most int) []byte {
 	for ; t.segment < len(t.Local); t.segment, t.within = t.segment+1, 0 {
@@ -157,7 +160,9 @@ func (f *Flow) PutStep(t *Transfer) (last bool) {
 		h.Flags |= t.lastFlags()
 		r.Datagram, r.HasDatagram = t.Ack, !t.Silent
 	}
-	f.Unsettled++
+	if f.Unsettled++; !t.IsPosted() {
+		f.awaited = s.number + 1
+	}
 	f.transferring = true
 	f.put(&r)
 	if last {

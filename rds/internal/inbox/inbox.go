@@ -65,6 +65,7 @@ type Inbox struct {
 	parked  bool
 	reader  *poller.Sleeper
 
+	unread       atomic.Bool
 	congested    atomic.Bool
 	onCongestion func()
 }
@@ -80,6 +81,9 @@ func (in *Inbox) Limit() int { return in.limit }
 
 // Congested needs no lock.
 func (in *Inbox) Congested() bool { return in.congested.Load() }
+
+// HasUnread is the opposite of [Inbox.Empty], and needs no lock.
+func (in *Inbox) HasUnread() bool { return in.unread.Load() }
 
 // Len measures the queue.
 func (in *Inbox) Len() records.Span { return in.queue.Len() }
@@ -152,6 +156,9 @@ func (in *Inbox) grew(from netip.AddrPort, cookie wire.Cookie, count int) {
 	if all := in.sources.All(); len(all) > 0 && all[len(all)-1].addr == from && all[len(all)-1].cookie == cookie {
 		all[len(all)-1].records += count
 	} else {
+		if len(all) == 0 {
+			in.unread.Store(true)
+		}
 		in.sources.Push(source{from, cookie, count})
 	}
 	if in.Excess() > 0 && !in.Congested() {
@@ -184,7 +191,9 @@ func (in *Inbox) Take(messages []Message) int {
 		}
 	}
 	if from.records -= taken.Records; from.records == 0 {
-		in.sources.Pop()
+		if in.sources.Pop(); in.sources.Len() == 0 {
+			in.unread.Store(false)
+		}
 	}
 	in.Reads += uint64(taken.Records)
 	in.queue.Drop(taken)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/region"
+	"github.com/weft-rdma/weft/internal/ring"
 	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
@@ -158,7 +159,8 @@ func (d *directRoute) open(t *flow.Transfer) bool {
 	if !d.Open(key, rdma.Need(t.Op), addr, uint32(t.Len)) {
 		return false
 	}
-	if t.Op.IsAtomic() && (d.Mem == nil || !region.Aligned(d.Mem)) {
+	// The ring's two copies, on two cores, beat the kernel's one, unless somebody waits for the outcome.
+	if d.Mem == nil && (t.IsPosted() || t.Op.IsAtomic()) || t.Op.IsAtomic() && !region.Aligned(d.Mem) {
 		d.Close()
 		return false
 	}
@@ -180,6 +182,7 @@ func (s *sender) drainFor(t *flow.Transfer) bool {
 		return false
 	}
 	for giveUpAt := clock.Now() + drainPatience; s.Reachable && s.Unsettled > 0; s.update() {
+		s.ask(ring.WantDrain)
 		if spin.Yield(false); clock.Now() > giveUpAt {
 			d.missed = -drainPenalty
 			return false

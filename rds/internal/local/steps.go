@@ -94,7 +94,7 @@ func (s *sender) beginStep(head, body []byte, patient bool) (written int, done b
 
 // hasten has the receiver's process carry out transfers even if its program is not reading.
 func (s *sender) hasten() {
-	if s.Unsettled > 0 {
+	if s.InHaste() {
 		s.ask(ring.WantDrain)
 	}
 }
@@ -126,6 +126,7 @@ type answerWriter struct {
 	ring     ring.Writer
 	seq      uint32
 	reserved bool
+	denied   bool
 }
 
 // Answer implements [rdma.Answers].
@@ -139,6 +140,7 @@ func (a *answerWriter) Answer(kind wire.Kind, arg int) ([]byte, bool) {
 		return nil, false
 	}
 	frame.Put(record)
+	a.denied = kind == wire.Denied
 	return record[wire.FrameLen:], true
 }
 
@@ -167,4 +169,8 @@ func (l *link) step(remaining int) {
 	}
 	l.misses = 0
 	l.take(nil, remaining)
+	if l.answers.denied {
+		l.answers.denied = false
+		l.wakeSender() // which may not have asked to be
+	}
 }

@@ -117,13 +117,14 @@ func (s *sender) fill(slot, datagram []byte) (written bool) {
 func (s *sender) push() {
 	p := s.peer
 	if !p.scheduled && p.canWrite() {
-		p.writeOrDefer()
+		p.writeOrDefer(s.Inbox.HasUnread())
 	}
 	p.schedule()
 }
 
-func (p *peer) writeOrDefer() {
-	if p.burst.Inline() {
+// writeOrDefer expects more from a socket that has more to read, and so to answer.
+func (p *peer) writeOrDefer(moreToRead bool) {
+	if p.burst.Inline() && (!moreToRead || p.burst.IsFirst()) {
 		p.write()
 		return
 	}
