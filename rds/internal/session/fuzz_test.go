@@ -56,6 +56,16 @@ func stepFrame(seq uint32, h wire.StepHeader) []byte {
 	return fromWeft(wire.Step, seq, payload)
 }
 
+// grant opens mem to the peer, and returns stream with its cookie.
+func (s script) grant(mem, stream []byte) []byte {
+	cookie, err := s.inbox.Regions.Register(mem, 0)
+	if err := errors.Join(err, s.inbox.Regions.Grant(cookie, netip.AddrPortFrom(s.other().addr, peerPort), false)); err != nil {
+		s.t.Fatal(err)
+	}
+	be := binary.BigEndian
+	return bytes.ReplaceAll(stream, be.AppendUint64(nil, anyCookie), be.AppendUint64(nil, uint64(cookie)))
+}
+
 // fencedIn returns size bytes, and a function that reports whether those around them are untouched.
 func fencedIn(size int) (inner []byte, intact func() bool) {
 	all := bytes.Repeat([]byte{scribble}, guardLen+size+guardLen)
@@ -82,13 +92,8 @@ func FuzzSteps(f *testing.F) {
 	f.Fuzz(func(t *testing.T, step uint8, stream []byte) {
 		s := newScript(t, Weft)
 		mem, intact := fencedIn(64)
-		cookie, err := s.inbox.Regions.Register(mem, 0)
-		if err := errors.Join(err, s.inbox.Regions.Grant(cookie, netip.AddrPortFrom(s.other().addr, peerPort), false)); err != nil {
-			t.Fatal(err)
-		}
 		s.feed(fromWeft(wire.Open, 0, nil))
-		be := binary.BigEndian
-		s.feedInParts(bytes.ReplaceAll(stream, be.AppendUint64(nil, anyCookie), be.AppendUint64(nil, uint64(cookie))), 1+int(step))
+		s.feedInParts(s.grant(mem, stream), 1+int(step))
 		s.reconnect(Linux) // which ends every flow
 		if !intact() || s.session.weft.keptBytes != 0 {
 			t.Fatalf("the bytes around the region are intact: %v; %d bytes of answers are kept", intact(), s.session.weft.keptBytes)

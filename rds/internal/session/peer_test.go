@@ -1,6 +1,7 @@
 package session
 
 import (
+	"encoding/binary"
 	"errors"
 	"slices"
 	"strings"
@@ -130,6 +131,17 @@ func TestAStaleFrameFromWeftLetsNoReplayThrough(t *testing.T) {
 	s.reconnect(Weft)
 	s.feed(fromWeft(wire.Resume, 0, nil), data(0), data(1), data(2), data(3), data(5))
 	s.wantQueue("abcd")
+}
+
+func TestARepeatedStepIsNotCarriedOut(t *testing.T) {
+	s, word := newScript(t, Weft), make([]byte, 2*wordLen)
+	add := s.grant(word, stepFrame(0, wire.StepHeader{Op: wire.OpFetchAdd, Flags: wire.StepFirst | wire.StepLast, Len: wordLen}))
+	s.feed(fromWeft(wire.Open, 0, nil), add, add)
+	s.reconnect(Weft)
+	s.feed(fromWeft(wire.Resume, 0, nil), add)
+	if got, want := binary.NativeEndian.Uint64(word), binary.BigEndian.Uint64(add[wire.FrameLen+wire.StepLen:]); got != want {
+		t.Fatalf("the word is %#x, want %#x", got, want)
+	}
 }
 
 func TestFlowNumbersWrap(t *testing.T) {

@@ -153,6 +153,7 @@ func (w *world) step() {
 	}
 	if s != nil && !w.linux {
 		check(s.inbox.Excess() <= inbox.Overshoot+inbox.Cost(wire.MaxPayload), "a receive queue is over its bound")
+		s.checkKeptAnswers()
 	}
 }
 

@@ -132,6 +132,11 @@ func TestSimulatedDeathsFailOnlyTheFlowsOfTheDead(t *testing.T) {
 		tookOverWithFlows, portLost, portOvertaken, flowFailed, transferred, transferLost, backlogDropped, failedOver)
 }
 
+func TestSimulatedOutagesAmongGuestsAreReported(t *testing.T) {
+	simulate(t, 4, weather{guests: true, handover: true, churn: true, rdma: true, failover: true, outages: true}, leftInDoubt, transferLost)
+	simulate(t, 4, weather{guests: true, handover: true, churn: true, linux: true, outages: true}, leftInDoubt)
+}
+
 func TestSimulatedGuestsInBulkKeepToTheirCredit(t *testing.T) {
 	simulate(t, 400, weather{guests: true, bulk: true, rdma: true}, outOfCredit, transferred)
 }

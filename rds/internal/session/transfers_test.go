@@ -160,7 +160,7 @@ func (a *account) continueTransfer(most int) {
 		if !t.Silent {
 			t.Ack = a.label(make([]byte, labelLen))
 		}
-		if t.finished = a.sender.PutStep(&t.Transfer); a.sender.Limit != flow.NoLimit && a.fence == nil {
+		if t.finished = a.sender.PutStep(&t.Transfer); a.sender.Limit != flow.NoLimit && a.fence == nil && !t.Fence {
 			seen[heldByWindow]++
 		}
 	}
@@ -294,6 +294,16 @@ func (t *transfer) auditEffect() {
 		t.check(isScribbled(t.remote()), "the region changed after its ACK")
 	case t.Op == wire.OpRead || t.doom != nil || refused && !t.exposed:
 		t.check(bytes.Equal(t.remote(), t.original()), "it must not have changed the region")
+	}
+}
+
+// checkKeptAnswers holds each flow into s to what maxKeptPerFlow counts on.
+func (s *socket) checkKeptAnswers() {
+	for _, r := range s.session.weft.receivers[uint16(firstPort+s.port)] {
+		if from := s.other().holder(r.src); from != nil && r.keepsAnswers() {
+			a := from.flows[s.port]
+			check(a == nil || a.sender.header.Flow != r.id || r.steps.answers.Len().Bytes <= 2*a.sender.Pace.Window, "a flow keeps more than two windows of answers")
+		}
 	}
 }
 
