@@ -55,10 +55,10 @@ func (p *peer) checkHealth(now time.Duration) {
 	// Before now it may have had no reason to speak: what it owed at the last look
 	// may be long settled, if this process has been stopped since.
 	if c.owedSince == 0 || health.Acked != c.acked {
-		c.owedSince, c.acked = now, health.Acked
+		p.contact, c.owedSince, c.acked = now, now, health.Acked
 	}
 	p.contact, p.checkAt = max(p.contact, now-health.Silence), now+c.healthEvery()
-	silence := now - max(p.contact, c.owedSince)
+	silence := now - p.contact
 	if silence >= maxSilence {
 		c.cut(errLongSilence)
 	} else if c.hasDetours && !health.WindowShut && silence >= doubtAfter+3*health.RoundTrip {
