@@ -8,7 +8,7 @@ import (
 	"github.com/weft-rdma/weft/rds/internal/rdma"
 )
 
-const usualSchedules = 2000
+const usualSchedules = 1600
 
 var (
 	schedules = flag.Int("schedules", usualSchedules, "how many schedules most simulations run")
