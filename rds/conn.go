@@ -1,6 +1,7 @@
 package rds
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -122,7 +123,7 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 	c.flows.givingUp.Store(true)
 	for _, f := range c.flows.all() {
 		f.Mu.Lock()
-		f.Transport.Abandon(context.Cause(ctx))
+		f.Transport.Abandon(cmp.Or(context.Cause(ctx), net.ErrClosed))
 		f.Mu.Unlock()
 	}
 	err := errors.Join(append(c.flows.takeReports(failed), stuck)...)

@@ -100,7 +100,7 @@ func (c *Conn) RDMA(t *Transfer, ack []byte, dst netip.AddrPort) error {
 	return err
 }
 
-// transfer puts all of t into a flow, unless that ends.
+// transfer puts all of t into a flow. Once it has begun, it never goes on to another.
 func (c *Conn) transfer(f *flow.Flow, t *flow.Transfer, wait bool) (ended bool, err error) {
 	if ended, err = c.awaitRoom(f, wait, f.AdmitTransfer); ended || err != nil {
 		return ended, err
@@ -108,20 +108,19 @@ func (c *Conn) transfer(f *flow.Flow, t *flow.Transfer, wait bool) (ended bool, 
 	if err := f.Transport.CarriesRDMA(); err != nil || f.PutDirectly(t) {
 		return false, err
 	}
-	for !f.HasEnded() {
-		if f.PutStep(t) {
-			return false, nil
+	for !f.PutStep(t) {
+		if err = c.writeGate.err(); err == nil && wait {
+			_, err = c.awaitRoom(f, true, f.Transport.Admits)
 		}
-		if wait {
-			if _, err = c.awaitRoom(f, true, f.Transport.Admits); err != nil {
-				break
-			}
+		if err == nil && f.HasEnded() {
+			err = cmp.Or(c.flows.witness(f.Report()), errCanceled)
+		}
+		if err != nil {
+			f.Abort()
+			return false, err
 		}
 	}
-	if f.Abort(t); err == nil {
-		err = c.flows.witness(f.Report())
-	}
-	return err == nil, err
+	return false, nil
 }
 
 // prepare checks t, and fills in p.

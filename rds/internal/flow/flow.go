@@ -141,6 +141,9 @@ func (f *Flow) Suits(m *inbox.Message) bool { return m.Addr == f.Dst && len(m.Bu
 // Outstanding reports whether any record awaits its acknowledgement.
 func (f *Flow) Outstanding() bool { return f.Acked < f.Accepted }
 
+// IsIdle reports whether the flow could end with nobody the worse.
+func (f *Flow) IsIdle() bool { return !f.Outstanding() && !f.transferring }
+
 // HasEnded reports whether [Flow.End] was called.
 func (f *Flow) HasEnded() bool { return f.ended }
 
@@ -165,7 +168,7 @@ func (f *Flow) Changed() {
 // End drops what is queued and tells the owner. A transport that knows that
 // nothing after Acked arrived lowers Sent first.
 func (f *Flow) End(cause error) {
-	report, hadTransfers := Report{f.Dst, int(f.Accepted - f.Sent), int(f.Sent - f.Acked), cause}, f.Unsettled > 0
+	report, hadTransfers := Report{f.Dst, int(f.Accepted - f.Sent), int(f.Sent - f.Acked), cause}, f.Unsettled > 0 || f.transferring
 	if f.dropSteps(&report); hadTransfers || report.NotDelivered+report.InDoubt > 0 {
 		f.report = new(report)
 		failedFlows.Add(1)

@@ -164,8 +164,7 @@ func (f *Flow) PutStep(t *Transfer) (last bool) {
 		f.awaited = s.number + 1
 	}
 	f.transferring = true
-	f.put(&r)
-	if last {
+	if f.put(&r); last {
 		f.endTransfer()
 	}
 	return last
@@ -190,14 +189,13 @@ func (f *Flow) endTransfer() {
 	f.changed.Broadcast()
 }
 
-// Abort gives up on a transfer part-way, and lets go of its memory. It may start again on any flow.
-func (f *Flow) Abort(t *Transfer) {
+// Abort gives up on a transfer part-way, and lets go of its memory.
+func (f *Flow) Abort() {
 	for i := f.steps.Len() - 1; i >= 0; i-- {
 		s := &f.steps.All()[i]
 		if s.into = nil; s.first {
 			break
 		}
 	}
-	t.begun, t.done, t.segment, t.within = false, 0, 0, 0
 	f.endTransfer()
 }

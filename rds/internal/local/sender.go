@@ -310,14 +310,15 @@ func (s *sender) readFlags() {
 
 // readAcks ends the flow if the receiver's answers make no sense.
 func (s *sender) readAcks() (news bool) {
-	if err := s.collectAcks(&news); err != nil {
+	before := s.Acked
+	if err := s.settleConsumed(); err != nil {
 		s.Abandon(err)
 		return true
 	}
-	return news
+	return s.Acked != before
 }
 
-func (s *sender) collectAcks(news *bool) error {
+func (s *sender) settleConsumed() error {
 	// A receiver that miscounts only misinforms us about its own datagrams.
 	consumed := min(max(s.ring.Consumed(), s.Acked), s.Sent)
 	if s.Unsettled > 0 {
@@ -325,7 +326,7 @@ func (s *sender) collectAcks(news *bool) error {
 			return err
 		}
 	}
-	*news, s.Acked = consumed != s.Acked, consumed
+	s.Acked = consumed
 	s.Settle()
 	return nil
 }
@@ -363,7 +364,7 @@ func (s *sender) Abandon(cause error) {
 	}
 	if s.Reachable {
 		closed := s.ring.Flags()&flagClosed != 0
-		if s.collectAcks(new(bool)) == nil && closed {
+		if s.settleConsumed() == nil && closed {
 			s.Sent, cause = s.Acked, flow.ErrPeerClosed
 		}
 		shm.Unmap(s.mem)

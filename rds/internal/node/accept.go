@@ -107,7 +107,7 @@ func (h *host) accepted(raw *net.TCPConn) {
 	})
 }
 
-// isAbandoned reports whether a handshake ended as one does when its dialler has found another way.
+// isAbandoned reports whether the other end hung up, as a dialler does that has found another way.
 func isAbandoned(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 }

@@ -72,21 +72,14 @@ func (ch *channel) end(cause error) {
 func (ch *channel) Owns(port uint16) bool { return ch.guest.host.ownerOf(port) == ch.guest }
 
 // Deliver implements [session.Guest].
-func (ch *channel) Deliver(b []byte) {
-	pipe := ch.guest.pipe
-	if pipe.Backlog() > maxBacklog {
-		ch.peer.node.log.Warn("dropping an attached process", "pid", ch.guest.cred.Pid, "cause", errBacklog)
-		pipe.HangUp()
-	} else {
-		pipe.Send(relay.Frames, ch.id, b)
-	}
-}
+func (ch *channel) Deliver(b []byte) { ch.guest.pipe.Send(relay.Frames, ch.id, b) }
 
 // Backlog implements [session.Guest].
 func (ch *channel) Backlog() int {
 	backlog := ch.guest.pipe.Backlog()
 	if backlog > caughtUp {
 		ch.dropping.Store(true)
+		ch.guest.behind.Store(true)
 	}
 	return backlog
 }
@@ -116,7 +109,7 @@ func (g *guest) forward(m relay.Message) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	err := ch.Send(m.Payload)
-	if p.gathered += len(m.Payload); p.gathered+relay.MaxPayload > sock.GatherBytes {
+	if p.gathered += len(m.Payload); p.gathered > sock.GatherBytes-relay.MaxPayload/2 {
 		p.settle()
 	} else if len(g.fed) == 0 || g.fed[len(g.fed)-1] != p {
 		g.fed = append(g.fed, p)

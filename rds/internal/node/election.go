@@ -60,6 +60,12 @@ func (n *Node) taken() error {
 	return nil
 }
 
+// isPassing reports whether an obstacle is that of a host that is ending, starting or full.
+func isPassing(err error) bool {
+	_, refused := errors.AsType[*shm.RefusedError](err)
+	return refused || isAbandoned(err) || errors.Is(err, errYielding) || errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.EAGAIN)
+}
+
 func (n *Node) whyNoPart() error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -145,9 +151,20 @@ func (n *Node) yield() {
 func isTrusted(uid uint32) bool { return uid == 0 || int(uid) == os.Geteuid() }
 
 // servesUser reports whether a host takes a user's processes, which then speak under its
-// certificate. Root lends that to everyone only as a standalone node, which is there for it.
+// certificate. Root lends that to everyone only on the terms of a standalone node, which is there for it.
 func servesUser(terms *relay.Terms, host, guest uint32) bool {
 	return guest == host || guest == 0 || host == 0 && (terms.Lent || !terms.HasTLS())
+}
+
+// termsFor tells a user that is not served no more than why.
+func (n *Node) termsFor(uid uint32) relay.Terms {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	terms := *n.terms.Load()
+	if terms.Standalone = n.standalones > 0; !servesUser(&terms, uint32(os.Geteuid()), uid) {
+		return relay.Terms{Authorities: terms.Authorities}
+	}
+	return terms
 }
 
 // attach has no time limit: a process that holds the name is alive. It closes c.
@@ -185,7 +202,7 @@ func (n *Node) adopt(terms relay.Terms) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	needed := n.asked
-	if !terms.Lent {
+	if !terms.Standalone {
 		needed = *n.terms.Load()
 	}
 	err := terms.Accept(needed)

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -27,14 +28,12 @@ const (
 	// A guest that has had records dropped hears of it once its backlog is down to this.
 	caughtUp = 8 << 20
 
-	// Answers and control frames are never dropped. A guest that lets this much wait is.
-	maxBacklog = 256 << 20
+	// More processes than this wait their turn to attach.
+	maxCallers = 128
 
 	// One guest cannot keep a connection down for the others.
 	cutSpacing = time.Second
 )
-
-var errBacklog = fmt.Errorf("it has left %d MiB unread", maxBacklog>>20)
 
 // A guest is the host's record of an attached process.
 type guest struct {
@@ -42,6 +41,8 @@ type guest struct {
 	host *host
 	pipe *relay.Pipe
 	cred unix.Ucred
+
+	behind atomic.Bool // something waits for its backlog to drain, which ends with a ring of its doorbell
 
 	// Guarded by readMu.
 	dropped bool
@@ -55,12 +56,14 @@ type guest struct {
 // called takes a call from another process of the address.
 func (h *host) called(c *net.UnixConn) {
 	n := h.node
+	h.callers <- struct{}{}
 	n.goroutines.Go(func() {
+		defer func() { <-h.callers }()
 		defer c.Close()
 		_ = c.SetDeadline(time.Now().Add(relay.CallTimeout))
 		defer context.AfterFunc(h.ending, func() { _ = c.CloseRead() })()
 		cred, err := shm.Peer(c)
-		if err != nil || h.ending.Err() != nil || relay.Say(c, n.terms.Load()) != nil {
+		if err != nil || h.ending.Err() != nil || relay.Say(c, n.termsFor(cred.Uid)) != nil {
 			return
 		}
 		request, err := relay.Hear[relay.Request](c)
@@ -124,11 +127,13 @@ func (g *guest) read(_ *session.Offer, ready bool) bool {
 		return false
 	}
 	var gone error
-	hadBacklog := g.pipe.Backlog() > 0
 	if ready {
 		gone = g.pipe.Answer()
 	}
 	got, err := g.pipe.Receive(g.handler)
+	if errors.Is(gone, relay.ErrBacklog) {
+		err = gone
+	}
 	for i, p := range g.fed {
 		p.mu.Lock()
 		p.settle()
@@ -142,7 +147,7 @@ func (g *guest) read(_ *session.Offer, ready bool) bool {
 		g.drop(err)
 	case gone != nil:
 		g.drop(gone)
-	case ready && (hadBacklog || g.host.proxies.isWaiting()) && g.pipe.Backlog() < caughtUp:
+	case g.behind.Load() && g.pipe.Backlog() < caughtUp:
 		g.catchUp()
 	}
 	return got
@@ -155,7 +160,8 @@ func (g *guest) handle(m relay.Message) error {
 		return g.forward(m)
 	case relay.Bind:
 		if err := local.CheckHolder(g.cred, netip.AddrPortFrom(n.addr, port)); err != nil || port < 2 {
-			n.log.Debug("port refused", "pid", g.cred.Pid, "port", port, "cause", err) // or it has closed again
+			n.log.Debug("port refused", "pid", g.cred.Pid, "port", port, "cause", err)
+			g.pipe.Send(relay.Unproven, m.ID)
 		} else {
 			g.host.assign(port, g)
 		}
@@ -229,8 +235,17 @@ func (g *guest) cut(id uint32) {
 	})
 }
 
+// hasRoom sees to it that catchUp is called if it has none.
+func (g *guest) hasRoom() bool {
+	if g.pipe.Backlog() > 0 {
+		g.behind.Store(true)
+	}
+	return g.pipe.Backlog() == 0
+}
+
 // catchUp follows the draining of a backlog.
 func (g *guest) catchUp() {
+	g.behind.Store(false)
 	g.host.proxies.wake()
 	for _, ch := range g.allChannels() {
 		if ch.dropping.Load() {

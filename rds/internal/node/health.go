@@ -42,7 +42,7 @@ func (p *peer) watchAnswer(c *conn) {
 func (p *peer) checkHealth(now time.Duration) {
 	c := p.conn
 	if c.host == nil {
-		if now-c.silenceHeardAt > 2*slowHealth {
+		if c.silenceHeardAt == 0 || now-c.silenceHeardAt > 2*slowHealth {
 			p.contact = now // or the host would have said
 		}
 		return

@@ -29,6 +29,7 @@ type host struct {
 
 	accepting sync.WaitGroup // listeners and handshakes
 	calls     calls
+	callers   chan struct{} // counts the processes that are attaching
 
 	hasGuestPorts atomic.Bool
 	nextChannel   atomic.Uint32
@@ -62,7 +63,7 @@ func (n *Node) listen() (listeners []*net.TCPListener, err error) {
 
 // serveAsHost returns nil once the node has closed, or given way.
 func (n *Node) serveAsHost(claim *net.UnixListener) error {
-	h := &host{node: n, ended: make(chan struct{}), guests: map[*guest]struct{}{}, ports: map[uint16]*guestPort{}}
+	h := &host{node: n, ended: make(chan struct{}), callers: make(chan struct{}, maxCallers), guests: map[*guest]struct{}{}, ports: map[uint16]*guestPort{}}
 	defer close(h.ended)
 	defer claim.Close()
 	var err error

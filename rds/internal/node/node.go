@@ -124,7 +124,7 @@ func (n *Node) Bind(port uint16, in *inbox.Inbox) {
 	defer n.mu.Unlock()
 	n.ports[port] = in
 	if u := n.uplink.Load(); u != nil {
-		u.pipe.Send(relay.Bind, uint32(port))
+		u.bind(port, in)
 	}
 }
 

@@ -116,9 +116,6 @@ func (n *Node) admit(s Settings) error {
 	}
 	if err == nil {
 		n.asked.Add(s.terms())
-		if terms.Lent = terms.Lent || s.Standalone; s.Standalone {
-			n.terms.Store(&terms)
-		}
 	}
 	n.mu.Unlock()
 	switch {
@@ -127,13 +124,25 @@ func (n *Node) admit(s Settings) error {
 	case s.TLS != nil && n.identity.CompareAndSwap(nil, s.TLS):
 		n.eachPeer((*peer).reverify)
 	}
-	if !s.Standalone || n.host.Load() != nil {
-		return nil
+	if s.Standalone {
+		return n.becomeStandalone(terms)
 	}
+	return nil
+}
+
+func (n *Node) becomeStandalone(terms relay.Terms) error {
 	if !n.hasCertificate() {
 		return fmt.Errorf("%w: its TLS is on, and this one's is off; make them the same", relay.ErrSettings)
 	}
-	return askToYield(n.addr, &terms)
+	if terms.Lent = true; n.host.Load() == nil {
+		if err := askToYield(n.addr, &terms); err != nil {
+			return err
+		}
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.terms.Store(&terms)
+	return nil
 }
 
 // awaitPart waits until the process has its part in the node, or knows why not.
@@ -149,7 +158,7 @@ func (n *Node) awaitPart(mustHost bool) error {
 			return nil
 		case (errors.Is(obstacle, ErrTaken) || errors.Is(obstacle, errNoCertificate)) && !mustHost:
 			return nil // sockets work on this host without a node, and are told when they need more
-		case obstacle != nil:
+		case obstacle != nil && !isPassing(obstacle):
 			return obstacle
 		}
 		select {

@@ -236,7 +236,7 @@ func (p *peer) writeThrough(slot, datagram []byte) {
 		p.watchAnswer(c)
 		if c.host == nil {
 			c.credit -= n
-			p.blocked = c.credit == 0
+			p.blocked = c.credit <= 0
 		} else if n < offered || c.tls != nil && c.tls.Backlogged() {
 			p.block(err)
 		}

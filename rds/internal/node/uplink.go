@@ -9,12 +9,17 @@ import (
 	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/sock"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
+	"github.com/weft-rdma/weft/rds/internal/flow"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
 	"github.com/weft-rdma/weft/rds/internal/relay"
 	"github.com/weft-rdma/weft/rds/internal/session"
 )
 
-var errHostGone = errors.New("the process that hosted this address's node has gone")
+var (
+	errHostGone = errors.New("the process that hosted this address's node has gone")
+	errUnproven = errors.New("the process that hosts this address's node cannot see that this one holds the port; " +
+		"it is out of descriptors, or this one has changed its user")
+)
 
 // An uplink is one term of this process as a guest. All but its pipe is guarded by readMu.
 type uplink struct {
@@ -42,8 +47,7 @@ func (n *Node) serveAsGuest(pipe *relay.Pipe) {
 	n.uplink.Store(u)
 	n.yieldUntil = 0
 	for port, in := range n.ports {
-		pipe.Send(relay.Bind, uint32(port))
-		u.tellCongestion(port, in)
+		u.bind(port, in)
 	}
 	n.tellPaths(pipe)
 	n.setObstacle(nil)
@@ -84,6 +88,26 @@ func (p *peer) hasControlOutput() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.conn != nil && (p.writing || p.session.HasControlOutput())
+}
+
+// bindAgain follows a refusal, which may mean only that the host was short of descriptors.
+func (u *uplink) bindAgain(port uint16) {
+	n := u.node
+	n.mu.Lock()
+	in, held := n.ports[port]
+	if held = held && n.uplink.Load() == u; held {
+		u.bind(port, in)
+	}
+	n.mu.Unlock()
+	if held {
+		n.eachPeer(func(p *peer) { p.session.AnnounceAgain(port, errUnproven) })
+	}
+}
+
+// bind needs Node.mu.
+func (u *uplink) bind(port uint16, in *inbox.Inbox) {
+	u.pipe.Send(relay.Bind, uint32(port))
+	u.tellCongestion(port, in)
 }
 
 func (u *uplink) want(peer netip.Addr) { u.pipe.SendValue(relay.Want, 0, peer) }
@@ -203,6 +227,8 @@ func (u *uplink) handle(m relay.Message) error {
 		u.node.learnPaths(told.Peer, told.Paths)
 	case relay.Datagram, relay.Body:
 		return u.fromLinux(m)
+	case relay.Unproven:
+		time.AfterFunc(flow.MaxRetryDelay, func() { u.bindAgain(uint16(m.ID)) })
 	case relay.Yield:
 		u.node.yield()
 	default:
@@ -216,7 +242,7 @@ func (c *conn) handle(m relay.Message, offer *session.Offer) {
 	p := c.peer
 	switch {
 	case m.Kind == relay.Credit:
-		if c.credit += m.Number(); p.blocked {
+		if c.credit += m.Number(); p.blocked && c.credit > 0 {
 			p.blocked = false
 			p.session.Hasten()
 		}
@@ -239,12 +265,16 @@ func (u *uplink) up(m relay.Message) error {
 	if err := m.Decode(&c.Link); err != nil {
 		return err
 	}
-	distrust := u.node.identity.Load().Verify(c.Peer, c.Chain)
+	identity := u.node.identity.Load()
+	distrust := identity.Verify(c.Peer, c.Chain)
 	p, err := u.node.lockPeer(c.Peer)
 	if err != nil {
 		return nil // it has no flows there, and can take none
 	}
 	defer p.mu.Unlock()
+	if first := u.node.identity.Load(); first != identity {
+		distrust = first.Verify(c.Peer, c.Chain)
+	}
 	switch {
 	case p.conn != nil:
 		return fmt.Errorf("%w: a second channel to %v", relay.ErrMalformed, c.Peer)

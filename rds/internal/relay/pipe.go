@@ -24,10 +24,16 @@ const (
 
 	// MaxPayload is the most that one message holds.
 	MaxPayload = ring.MaxRecord - 64
+
+	// A host hangs up on a guest that lets this much wait. A guest's own output is bounded by its credit.
+	maxBacklog = 256 << 20
 )
 
+// ErrBacklog means that the host has hung up on a guest.
+var ErrBacklog = fmt.Errorf("it has left %d MiB unread", maxBacklog>>20)
+
 // A Pipe is a ring of messages each way between a host and a guest, and their
-// connection as its doorbell. Any goroutine may send, and a send never waits.
+// connection as its doorbell. Any goroutine may send, and a send waits for a moment at most.
 // One goroutine at a time receives.
 type Pipe struct {
 	bell sock.Socket
@@ -38,6 +44,9 @@ type Pipe struct {
 	out          ring.Writer
 	backlog      records.Queue // what the ring has had no room for
 	backlogBytes atomic.Int64
+	isHosts      bool
+	overflowed   atomic.Bool
+	waiter       spin.Waiter
 	closed       bool
 }
 
@@ -63,7 +72,7 @@ func Accept(c *net.UnixConn) (*Pipe, error) {
 }
 
 func newPipe(c *net.UnixConn, mem []byte, ours int) (p *Pipe, err error) {
-	p = &Pipe{mem: mem}
+	p = &Pipe{mem: mem, isHosts: ours == 0}
 	if len(mem) != 2*ringBytes {
 		err = fmt.Errorf("%w: its size is %d bytes", ring.ErrCorrupt, len(mem))
 	} else {
@@ -93,15 +102,6 @@ func (p *Pipe) Close() {
 	shm.Unmap(p.mem)
 }
 
-// HangUp makes Answer fail at both ends.
-func (p *Pipe) HangUp() {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !p.closed {
-		p.bell.Shut()
-	}
-}
-
 // Backlog returns how many bytes wait for room in the ring.
 func (p *Pipe) Backlog() int { return int(p.backlogBytes.Load()) }
 
@@ -109,7 +109,12 @@ func (p *Pipe) Backlog() int { return int(p.backlogBytes.Load()) }
 func (p *Pipe) Send(kind Kind, id uint32, parts ...[]byte) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.closed {
+	if p.closed || p.overflowed.Load() {
+		return
+	}
+	if p.isHosts && p.Backlog() > maxBacklog {
+		p.overflowed.Store(true)
+		p.bell.Shut()
 		return
 	}
 	if p.flush(); len(parts) == 0 {
@@ -118,9 +123,7 @@ func (p *Pipe) Send(kind Kind, id uint32, parts ...[]byte) {
 	for _, part := range parts {
 		for len(part) > 0 {
 			n := min(len(part), MaxPayload)
-			if p.put(kind, id, part[:n]); n == MaxPayload {
-				p.commit() // the reader can start on it
-			}
+			p.put(kind, id, part[:n])
 			part = part[n:]
 		}
 	}
@@ -144,7 +147,7 @@ func (p *Pipe) put(kind Kind, id uint32, payload []byte) {
 	var record []byte
 	var inRing bool
 	if p.backlog.Len().Records == 0 {
-		record, inRing = p.out.Reserve(headerLen + len(payload))
+		record, inRing = p.reserve(headerLen + len(payload))
 	}
 	if !inRing {
 		record = p.backlog.Append(headerLen + len(payload))
@@ -153,6 +156,18 @@ func (p *Pipe) put(kind Kind, id uint32, payload []byte) {
 	if copy(record[headerLen:], payload); inRing {
 		p.out.Publish()
 	}
+}
+
+// reserve gives a reader that is at work a moment to make room, since the backlog costs another copy.
+func (p *Pipe) reserve(size int) (record []byte, ok bool) {
+	if record, ok = p.out.Reserve(size); !ok {
+		p.commit()
+		p.waiter.Wait(func() bool {
+			record, ok = p.out.Reserve(size)
+			return ok
+		})
+	}
+	return record, ok
 }
 
 func (p *Pipe) flush() {
@@ -188,6 +203,9 @@ func (p *Pipe) ring() { _, _ = p.bell.Send(chime) }
 func (p *Pipe) Answer() error {
 	var heard [1]byte
 	_, err := p.bell.Read(heard[:])
+	if p.overflowed.Load() {
+		return ErrBacklog
+	}
 	if p.Backlog() > 0 {
 		p.mu.Lock()
 		defer p.mu.Unlock()

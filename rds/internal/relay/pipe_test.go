@@ -126,7 +126,7 @@ func TestManySendersEachKeepTheirOrder(t *testing.T) {
 	host, guest := newPipes(t)
 	var running sync.WaitGroup
 	defer running.Wait()
-	defer host.HangUp()
+	defer host.bell.Shut()
 	running.Go(func() {
 		for isRung(host, -1) {
 			if host.Answer() != nil {
@@ -160,7 +160,6 @@ func TestMessagesOutlastTheirSender(t *testing.T) {
 	guest.Send(Unbind, 7)
 	guest.Close()
 	guest.Send(Bind, 8)
-	guest.HangUp()
 	if err, got := host.Answer(), receive(t, host); !errors.Is(err, io.EOF) || len(got) != 1 || got[0].ID != 7 {
 		t.Fatalf("got %v and %+v", err, got)
 	}

@@ -43,6 +43,7 @@ const (
 	Silent                   // the peer on channel ID has owed an answer for so many milliseconds
 	Datagram                 // from Linux, for port ID: its length, and its source
 	Body                     // the next part of that datagram
+	Unproven                 // that port ID is the guest's, so its frames have been dropped
 	Yield                    // a standalone node is taking over, so do not
 )
 

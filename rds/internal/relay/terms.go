@@ -17,6 +17,7 @@ type Terms struct {
 	Authorities [32]byte       // a digest of those that TLS trusts; zero for no TLS
 
 	Lent        bool // they come from a standalone node, so a socket may leave any of them unset
+	Standalone  bool // the host that offers them is one
 	Incarnation uint64
 }
 

@@ -37,6 +37,7 @@ type output struct {
 	control  records.Queue       // headers and frames that belong to no record
 
 	queuedControl int // bytes
+	queuedAnswers int // the memory that they hold
 	urgent        bool
 
 	committed, written uint64 // bytes of this connection
@@ -75,7 +76,7 @@ func (o *output) commitControl() {
 		o.segments.Push(segment)
 		o.committed += uint64(len(segment.Data))
 	}
-	o.queuedControl = 0
+	o.queuedControl, o.queuedAnswers = 0, 0
 	for o.control.Len().Records > 0 {
 		run := o.control.Front()
 		o.commit(run.Data(), run.Chunk)

@@ -2,6 +2,8 @@ package session
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 )
@@ -33,6 +35,12 @@ func (s *Session) Ping(port uint16, pong func()) (token uint16, err error) {
 
 // ForgetPing stops waiting for a ping that has not been answered.
 func (s *Session) ForgetPing(token uint16) { delete(s.pings, token) }
+
+func (s *Session) repeatPings() {
+	for _, token := range slices.Sorted(maps.Keys(s.pings)) {
+		s.sendPing(token)
+	}
+}
 
 func (s *Session) sendPing(token uint16) {
 	switch s.speaking {

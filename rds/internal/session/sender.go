@@ -239,7 +239,7 @@ func (s *Session) deadline(sender *Sender, contact time.Duration) time.Duration 
 	switch {
 	case sender.progress:
 		sender.progress, sender.since = false, s.now
-	case sender.Reachable && !sender.Outstanding():
+	case sender.Reachable && sender.IsIdle():
 		sender.idle = true
 		return sender.since + idleFlowLife
 	case s.awaitsProcess(sender) && s.now-s.connectedAt >= min(time.Second, sender.Timeout/2):

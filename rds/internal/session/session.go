@@ -22,10 +22,8 @@ package session
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"math"
 	"net/netip"
-	"slices"
 	"syscall"
 	"time"
 
@@ -177,9 +175,7 @@ func (s *Session) Connected(now time.Duration, framing, peer Dialect) {
 	} else {
 		s.startLinux()
 	}
-	for _, token := range slices.Sorted(maps.Keys(s.pings)) {
-		s.sendPing(token)
-	}
+	s.repeatPings()
 }
 
 // Disconnected ends the connection. No write of Output may be under way.
@@ -194,7 +190,7 @@ func (s *Session) Disconnected(now time.Duration, cause error) {
 		sender.Reachable, sender.obstacle = false, nil
 		// With nothing outstanding the next write may as well start afresh, and
 		// then it also reaches a peer that has restarted.
-		if !sender.Outstanding() && sender.guest == nil {
+		if sender.IsIdle() && sender.guest == nil {
 			s.End(sender, nil)
 		}
 	}

@@ -179,7 +179,7 @@ func (a *account) continueTransfer(most int) {
 
 func (a *account) abortTransfer() {
 	if t := a.unfinished; t != nil {
-		a.sender.Abort(&t.Transfer)
+		a.sender.Abort()
 		t.reuseLocal()
 		a.unfinished = nil
 		a.from.world.seen[aborted]++

@@ -71,6 +71,17 @@ func (s *Session) announce(sender *Sender) {
 	}
 }
 
+// AnnounceAgain repeats what a port's flows and pings have said to a host that was not passing it on.
+func (s *Session) AnnounceAgain(port uint16, obstacle error) {
+	for _, sender := range s.sortedSenders() {
+		if sender.Src.Port() == port && !sender.Reachable && s.Up() {
+			sender.obstacle = obstacle
+			s.announce(sender)
+		}
+	}
+	s.repeatPings()
+}
+
 func (s *Session) sendFlowFrame(sender *Sender, kind wire.Kind) {
 	f := sender.header
 	f.Kind, f.Arg, f.Seq = kind, 0, uint32(sender.Acked)

@@ -14,6 +14,10 @@ import (
 const (
 	maxKeptPerFlow = 8 << 20
 	maxKeptPerPeer = 64 << 20
+
+	// It also waits while that much is queued for a peer that does not read, whatever the peer
+	// says that it has. A run of answers holds a chunk, and so does the Ack that follows it.
+	queuedRunCost = 2 << 10
 )
 
 // A stepper is the RDMA state of a receiver.
@@ -41,7 +45,8 @@ func (s *Session) beginStep(r *receiver, size int) error {
 	if r.steps == nil {
 		r.steps = &stepper{Responder: rdma.Responder{Table: r.inbox.Regions, Peer: r.from}, receiver: r}
 	}
-	if kept := r.steps.answers.Len().Bytes; kept > maxKeptPerFlow || kept > 0 && s.weft.keptBytes > maxKeptPerPeer {
+	kept := r.steps.answers.Len().Bytes
+	if kept > maxKeptPerFlow || kept > 0 && s.weft.keptBytes > maxKeptPerPeer || s.out.queuedAnswers > maxKeptPerPeer {
 		r.deferred = true
 		s.oweAck(r, 0)
 		return nil
@@ -85,6 +90,7 @@ func (s *Session) sendAnswers(r *receiver) bool {
 	for st.answers.HasUnsent() {
 		run := st.answers.Unsent()
 		s.out.queue(run.Data(), run.Chunk)
+		s.out.queuedAnswers += len(run.Data()) + queuedRunCost
 		st.answers.MarkSent(run.Span())
 	}
 	return r.keepsAnswers()
