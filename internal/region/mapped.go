@@ -16,12 +16,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Up to this size every page is touched, which is quicker than a system call.
-const touchUpTo = 64 << 10
-
-// Up to this size the kernel is asked to fault every page in. Beyond it, that would
+// Up to this size every page is touched, which is quicker than asking the kernel. Beyond it, that would
 // commit memory that the program may never use, so the list of mappings is read.
-const populateUpTo = 4 << 20
+const touchUpTo = 4 << 20
 
 // CheckMapped fails with EFAULT if some of buf cannot be read, or written if write is
 // set, which would crash the process at a peer's first access.
@@ -32,7 +29,7 @@ func CheckMapped(buf []byte, write bool) error {
 	var ok bool
 	if len(buf) <= touchUpTo && !raceEnabled { // the detector's atomics cannot survive a fault
 		ok = touches(buf, write)
-	} else if len(buf) <= populateUpTo && canPopulate() {
+	} else if len(buf) <= touchUpTo && canPopulate() {
 		ok = populates(buf, write)
 	} else { // the last page is the one that may lie beyond the end of a file
 		ok = listed(buf, write) && (!canPopulate() || populates(buf[len(buf)-1:], write))

@@ -90,7 +90,11 @@ func (w *Writer) PutMarked(head, body []byte) (n int, ok bool) {
 		w.smallUntil = 0
 		return w.PutMarked(head, body)
 	}
-	copy(payload[copy(payload, head):], body)
+	if n := copy(payload, head); len(payload) >= lineSize+fastcopy.MinSize && n <= lineSize {
+		w.copier.Copy(payload[lineSize:], body[copy(payload[n:lineSize], body):])
+	} else {
+		copy(payload[n:], body)
+	}
 	w.clearLookAlike(next)
 	spin.StoreRelease(w.advance(size|Marked, next))
 	w.prepareSmall(next, len(payload))

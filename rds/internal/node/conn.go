@@ -7,6 +7,7 @@ import (
 
 	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/inspect"
+	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/rds/internal/relay"
 	"github.com/weft-rdma/weft/rds/internal/session"
 )
@@ -100,6 +101,9 @@ func (p *peer) connect(c *conn) {
 	c.peer, c.since, c.progress, c.ended = p, clock.Now(), p.session.Progress(), make(chan struct{})
 	p.conn, p.contact, p.lastID, p.knockedOn, p.wishedUntil = c, c.since, c.id, route{}, 0
 	p.connects++
+	if p.gatherLimit = sock.GatherBytes; c.host == nil {
+		p.gatherLimit = guestGather
+	}
 	p.node.log.Debug("connected", "peer", p.addr, "local", c.Local, "remote", c.Remote, "relayed", c.host == nil)
 	framing, kind := session.Weft, session.Weft
 	if c.Linux {

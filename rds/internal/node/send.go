@@ -17,6 +17,13 @@ import (
 // replay while the peer is already reading it.
 const writeThroughFrom = 64 << 10
 
+// A guest gathers this much for one wake-up of its host, which costs more than a write does.
+const guestGather = 3 * sock.GatherBytes
+
+// A server with requests still to read writes its transfers in parts of this size, so
+// that its client can be taking one and asking for more while the next is made.
+const pipelinedGather = 48 << 10
+
 // writer is the sending state of a peer's connection.
 type writer struct {
 	writing   bool // a goroutine is, with peer.mu released
@@ -25,8 +32,9 @@ type writer struct {
 	hangingUp bool
 	vector    sock.Vector
 
-	gathered int // bytes enqueued since the last write began
-	burst    sock.Burst
+	gatherLimit int
+	gathered    int // bytes enqueued since the last write began
+	burst       sock.Burst
 }
 
 // A sender is a flow to another host.
@@ -73,7 +81,12 @@ func (s *sender) Copy(*flow.Transfer) (uint64, bool) { return 0, false }
 func (s *sender) PutRecords(r *flow.Records) {
 	slot := s.peer.session.EnqueueRecords(&s.Sender, r)
 	s.peer.gathered += wire.FrameLen + wire.StepLen + len(r.Datagram)
-	if !s.fill(slot, r.Payload) && r.Ends() {
+	switch p := s.peer; {
+	case s.fill(slot, r.Payload) || !r.Ends():
+	case p.gathered+len(r.Payload) > pipelinedGather && s.Inbox.HasUnread():
+		p.write()
+		p.schedule()
+	default:
 		s.push()
 	}
 }
@@ -104,7 +117,7 @@ func (s *sender) fill(slot, datagram []byte) (written bool) {
 	p.gathered += wire.FrameLen + len(datagram)
 	if len(datagram) >= writeThroughFrom {
 		p.writeThrough(slot, datagram)
-	} else if copy(slot, datagram); p.gathered+len(datagram) > sock.GatherBytes && p.canWrite() {
+	} else if copy(slot, datagram); p.gathered+len(datagram) > p.gatherLimit && p.canWrite() {
 		p.write()
 	} else {
 		return false

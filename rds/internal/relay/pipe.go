@@ -9,6 +9,7 @@ import (
 	"net"
 	"sync/atomic"
 
+	"github.com/weft-rdma/weft/internal/fastcopy"
 	"github.com/weft-rdma/weft/internal/records"
 	"github.com/weft-rdma/weft/internal/ring"
 	"github.com/weft-rdma/weft/internal/shm"
@@ -19,11 +20,13 @@ import (
 const (
 	ringBytes = ring.ControlSize + ring.MaxSize
 
-	// A message starts with its kind, its payload's length, and its ID.
+	// A message starts with its kind, its payload's length, and its ID. A long
+	// payload starts on the next cache line, where it copies faster.
 	headerLen = 8
+	lineLen   = 64
 
 	// MaxPayload is the most that one message holds.
-	MaxPayload = ring.MaxRecord - 64
+	MaxPayload = ring.MaxRecord - lineLen
 
 	// A host hangs up on a guest that lets this much wait. A guest's own output is bounded by its credit.
 	maxBacklog = 256 << 20
@@ -46,6 +49,7 @@ type Pipe struct {
 	backlogBytes atomic.Int64
 	isHosts      bool
 	overflowed   atomic.Bool
+	copier       fastcopy.Copier
 	waiter       spin.Waiter
 	closed       bool
 }
@@ -143,17 +147,30 @@ func (p *Pipe) SendValue(kind Kind, id uint32, value any) {
 	p.Send(kind, id, b)
 }
 
+func recordLen(payloadLen int) int {
+	if payloadLen >= fastcopy.MinSize {
+		return lineLen + payloadLen
+	}
+	return headerLen + payloadLen
+}
+
 func (p *Pipe) put(kind Kind, id uint32, payload []byte) {
 	var record []byte
 	var inRing bool
+	size := recordLen(len(payload))
 	if p.backlog.Len().Records == 0 {
-		record, inRing = p.reserve(headerLen + len(payload))
+		record, inRing = p.reserve(size)
 	}
 	if !inRing {
-		record = p.backlog.Append(headerLen + len(payload))
+		record = p.backlog.Append(size)
 	}
 	binary.LittleEndian.PutUint64(record, uint64(id)<<32|uint64(len(payload))<<8|uint64(kind))
-	if copy(record[headerLen:], payload); inRing {
+	if dst := record[size-len(payload):]; inRing && len(payload) >= fastcopy.MinSize {
+		p.copier.Copy(dst, payload)
+	} else {
+		copy(dst, payload)
+	}
+	if inRing {
 		p.out.Publish()
 	}
 }
@@ -173,7 +190,7 @@ func (p *Pipe) reserve(size int) (record []byte, ok bool) {
 func (p *Pipe) flush() {
 	for p.backlog.Len().Records > 0 {
 		waiting := p.backlog.Front().Data()
-		record, ok := p.out.Reserve(headerLen + int(binary.LittleEndian.Uint32(waiting)>>8))
+		record, ok := p.out.Reserve(recordLen(int(binary.LittleEndian.Uint32(waiting) >> 8)))
 		if !ok {
 			return
 		}
@@ -234,7 +251,11 @@ func (p *Pipe) Receive(handle func(Message) error) (got bool, err error) {
 				return true, ErrMalformed
 			}
 			header := binary.LittleEndian.Uint64(record)
-			err = handle(Message{Kind(header), uint32(header >> 32), record[headerLen:]})
+			payloadLen := int(uint32(header) >> 8)
+			if recordLen(payloadLen) != size {
+				return true, ErrMalformed
+			}
+			err = handle(Message{Kind(header), uint32(header >> 32), record[size-payloadLen:]})
 		}
 		if _, wake := p.in.Take(nil, size); wake {
 			p.ring()
