@@ -53,7 +53,8 @@ func (c *source) init(n *Node, fd int, r reader) {
 // readable is the poller's handler.
 func (c *source) readable() {
 	c.readMu.Lock()
-	got := c.read(nil, true)
+	got := c.reader.read(nil, true)
+	got = c.rearm(nil) || got
 	c.readMu.Unlock()
 	if got {
 		c.node.polling.noteActivity(c)
@@ -63,9 +64,9 @@ func (c *source) readable() {
 // A source is read so many times in a row before others get their turn.
 const maxRereads = 4
 
-func (c *source) read(offer *session.Offer, ready bool) bool {
-	got := c.reader.read(offer, ready)
-	for i := 0; (got || ready) && !c.claimed.Load() && !c.reader.isWatchable(); i++ {
+// rearm follows a read, and reads on until epoll is sure to call for what comes next.
+func (c *source) rearm(offer *session.Offer) (got bool) {
+	for i := 0; !c.claimed.Load() && !c.reader.isWatchable(); i++ {
 		if i == maxRereads {
 			go c.readable()
 			break
@@ -113,7 +114,10 @@ func (c *source) poll(offer *session.Offer) bool {
 	if !c.readMu.TryLock() {
 		return false
 	}
-	got := c.read(offer, false)
+	got := c.reader.read(offer, false)
+	if got {
+		c.rearm(offer)
+	}
 	c.readMu.Unlock()
 	if got {
 		c.hits.Add(1)

@@ -24,13 +24,18 @@ const (
 	maxLoan = 2 * time.Millisecond
 )
 
-// read implements [reader].
-func (c *conn) read(offer *session.Offer, _ bool) bool {
-	got := c.readLending(offer)
-	for more := got; more && !c.finished && c.tls != nil && c.tls.Buffered(); {
-		more = c.readLending(offer)
+// read implements [reader]. The way to the system call is kept shallow, because
+// the processor mispredicts every return that follows one.
+func (c *conn) read(offer *session.Offer, _ bool) (got bool) {
+	for {
+		more, borrowing := c.readOnce(offer)
+		if borrowing {
+			c.readLoan(offer)
+		}
+		if got = got || more; c.tls == nil || !more || c.isWatchable() {
+			return got
+		}
 	}
-	return got
 }
 
 // isWatchable implements [reader]. TLS may have read ahead during the handshake.
@@ -45,12 +50,10 @@ func (c *conn) abandon(cause error) {
 	}
 }
 
-// readLending keeps reading for a moment while part of a datagram lies in the offered buffer.
-func (c *conn) readLending(offer *session.Offer) bool {
-	got, borrowing := c.readOnce(offer)
-	if !borrowing {
-		return got
-	}
+// readLoan keeps reading for a moment while part of a datagram lies in the offered buffer.
+func (c *conn) readLoan(offer *session.Offer) {
+	var got bool
+	borrowing := true
 	start := clock.Now()
 	for last, now := start, start; borrowing; now = clock.Now() {
 		if now-last > spin.Budget || now-start > maxLoan {
@@ -63,7 +66,6 @@ func (c *conn) readLending(offer *session.Offer) bool {
 			last = clock.Now()
 		}
 	}
-	return true
 }
 
 // readOnce also reports whether the offered buffer is left holding part of a datagram.
@@ -85,7 +87,13 @@ func (c *conn) readOnce(offer *session.Offer) (got, borrowing bool) {
 			buf = buf[:shortReadSize]
 		}
 	}
-	n, err := c.readBytes(buf)
+	var n int
+	var err error
+	if c.tls == nil {
+		n, err = c.tcp.Read(buf)
+	} else {
+		n, err = c.tls.Read(buf)
+	}
 	if n == 0 && err == nil {
 		if p.session.Awaited() == p.session.PayloadSize() {
 			p.session.Withdraw() // a payload that has not begun is not worth waiting for
@@ -113,13 +121,6 @@ func (c *conn) readOnce(offer *session.Offer) (got, borrowing bool) {
 	borrowing = p.session.Borrowing()
 	p.settle()
 	return true, borrowing
-}
-
-func (c *conn) readBytes(buf []byte) (int, error) {
-	if c.tls != nil {
-		return c.tls.Read(buf)
-	}
-	return c.tcp.Read(buf)
 }
 
 var scratchBuffers = sync.Pool{New: func() any { return new([readSize]byte) }}

@@ -66,7 +66,7 @@ func (s *sender) Name() string { return "tcp" }
 
 func (s *sender) Put(datagram []byte) flow.Verdict {
 	verdict := s.Admit()
-	if verdict == flow.Accepted && !s.enqueue(datagram) {
+	if verdict == flow.Accepted && !s.fill(s.peer.session.Enqueue(&s.Sender, len(datagram)), datagram) {
 		s.push()
 	}
 	return verdict
@@ -96,7 +96,7 @@ func (s *sender) PutRun(messages []inbox.Message) (count int) {
 	for ; count < len(messages) && s.Suits(&messages[count]) && s.Admit() == flow.Accepted; count++ {
 		m := &messages[count]
 		m.N = len(m.Buf)
-		if written = s.enqueue(m.Buf); written {
+		if written = s.fill(s.peer.session.Enqueue(&s.Sender, m.N), m.Buf); written {
 			return count + 1 // the lock was released, so the socket may be closing
 		}
 	}
@@ -106,12 +106,7 @@ func (s *sender) PutRun(messages []inbox.Message) (count int) {
 	return count
 }
 
-// enqueue accepts a datagram, and reports whether it was time to write.
-func (s *sender) enqueue(datagram []byte) (written bool) {
-	return s.fill(s.peer.session.Enqueue(&s.Sender, len(datagram)), datagram)
-}
-
-// fill completes the record that has just been enqueued.
+// fill completes the record that has just been enqueued, and reports whether it was time to write.
 func (s *sender) fill(slot, datagram []byte) (written bool) {
 	p := s.peer
 	p.gathered += wire.FrameLen + len(datagram)
@@ -127,23 +122,19 @@ func (s *sender) fill(slot, datagram []byte) (written bool) {
 	return true
 }
 
+// push writes now, or leaves that to the peer's goroutine. It expects
+// more from a socket that has more to read, and so to answer.
 func (s *sender) push() {
-	p := s.peer
-	if !p.scheduled && p.canWrite() {
-		p.writeOrDefer(s.Inbox.HasUnread())
-	}
-	p.schedule()
-}
-
-// writeOrDefer expects more from a socket that has more to read, and so to answer.
-func (p *peer) writeOrDefer(moreToRead bool) {
-	if p.burst.Inline() && (!moreToRead || p.burst.IsFirst()) {
+	switch p := s.peer; {
+	case p.scheduled || !p.canWrite():
+	case p.burst.Inline() && (p.burst.IsFirst() || !s.Inbox.HasUnread()):
 		p.write()
-		return
+	default:
+		p.scheduled = true
+		p.node.deferred.Store(p)
+		spin.Signal(p.wake)
 	}
-	p.scheduled = true
-	p.node.deferred.Store(p)
-	spin.Signal(p.wake)
+	s.peer.schedule()
 }
 
 // PushDeferred writes what was last left to a peer's goroutine. A caller that is
@@ -239,20 +230,19 @@ func (p *peer) writeThrough(slot, datagram []byte) {
 		credit := c.credit
 		p.writing = true
 		p.mu.Unlock()
-		n, err := c.writeBytes(p.vector, credit)
+		var n int
+		var err error
+		switch {
+		case c.tls != nil:
+			n, err = c.tls.Write(p.vector)
+		case c.host != nil:
+			n, err = c.tcp.Write(p.vector)
+		default:
+			n = c.writeToHost(p.vector, credit)
+		}
 		copy(slot, datagram)
 		p.mu.Lock()
-		p.writing = false
-		p.burst.Wrote()
-		p.vector.Reset()
-		p.session.Wrote(n)
-		p.watchAnswer(c)
-		if c.host == nil {
-			c.credit -= n
-			p.blocked = c.credit <= 0
-		} else if n < offered || c.tls != nil && c.tls.Backlogged() {
-			p.block(err)
-		}
+		p.wrote(n, offered, err)
 	}
 	switch more := p.session.HasOutput(); {
 	case c.finished || more && !p.blocked && !p.scheduled:
@@ -264,14 +254,19 @@ func (p *peer) writeThrough(slot, datagram []byte) {
 	}
 }
 
-func (c *conn) writeBytes(v sock.Vector, credit int) (int, error) {
-	switch {
-	case c.tls != nil:
-		return c.tls.Write(v)
-	case c.host != nil:
-		return c.tcp.Write(v)
+func (p *peer) wrote(n, offered int, err error) {
+	c := p.conn
+	p.writing = false
+	p.burst.Wrote()
+	p.vector.Reset()
+	p.session.Wrote(n)
+	p.watchAnswer(c)
+	if c.host == nil {
+		c.credit -= n
+		p.blocked = c.credit <= 0
+	} else if n < offered || c.tls != nil && c.tls.Backlogged() {
+		p.block(err)
 	}
-	return c.writeToHost(v, credit), nil
 }
 
 // block stops writing until the socket has room, or for good after an error.
