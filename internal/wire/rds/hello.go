@@ -67,12 +67,15 @@ func (h Hello) Bytes() []byte {
 	return b
 }
 
-// Greeting returns the congestion map that starts a connection without TLS.
-func Greeting(congested *CongestionMap) []byte {
-	b := make([]byte, HeaderLen, HeaderLen+CongestionMapLen)
+// GreetingLen is the length of the congestion map that starts a connection without TLS.
+const GreetingLen = HeaderLen + CongestionMapLen
+
+// PutGreeting encodes one into b, and returns its map to be filled.
+func PutGreeting(b []byte) *CongestionMap {
 	Header{Ack: WeftGreeting, Len: CongestionMapLen, Flags: FlagCongestionMap}.Put(b)
-	return append(b, congested[:]...)
+	clear(b[HeaderLen:GreetingLen])
+	return (*CongestionMap)(b[HeaderLen:])
 }
 
-// IsWeftGreeting reports whether h starts what [Greeting] returns.
+// IsWeftGreeting reports whether h starts what [PutGreeting] encodes.
 func (h Header) IsWeftGreeting() bool { return h.IsCongestionMap() && h.Ack == WeftGreeting }

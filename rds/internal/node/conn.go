@@ -53,6 +53,7 @@ type conn struct {
 	// Guarded by peer.mu.
 	finished       bool  // nothing more will be read; set with readMu held too
 	cause          error // why it is ending
+	written        uint64
 	owedSince      time.Duration
 	acked          uint64 // by TCP, at owedSince
 	doubtedUntil   time.Duration

@@ -11,6 +11,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/weft-rdma/weft/internal/records"
 	"github.com/weft-rdma/weft/internal/sock"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds/internal/relay"
@@ -73,9 +74,11 @@ func plainly(err error) error {
 }
 
 func (h *handshake) swapGreetings() error {
-	var congested wire.CongestionMap
-	h.node.markCongested(&congested)
-	_, _ = h.raw.Write(wire.Greeting(&congested)) // Linux may have sent data and gone, which must be read
+	chunk := records.NewChunk(wire.GreetingLen)
+	defer chunk.Release()
+	greeting := chunk.Bytes()
+	h.node.markCongested(wire.PutGreeting(greeting))
+	_, _ = h.raw.Write(greeting) // Linux may have sent data and gone, which must be read
 	first := make([]byte, wire.HeaderLen)
 	n, err := io.ReadFull(h.raw, first)
 	switch {
@@ -91,7 +94,7 @@ func (h *handshake) swapGreetings() error {
 	case err != nil:
 		return err
 	case header.IsWeftGreeting():
-		_, err = io.ReadFull(h.raw, congested[:]) // Weft's congestion comes with each flow's Ack
+		_, err = io.ReadFull(h.raw, greeting[wire.HeaderLen:]) // Weft's congestion comes with each flow's Ack
 		return err
 	case header.IsCongestionMap() && header.Ack>>32 == wire.WeftGreeting>>32:
 		return fmt.Errorf("the peer speaks version %d of Weft's protocol, and this node %d", uint32(header.Ack), wire.WeftGreeting&(1<<32-1))

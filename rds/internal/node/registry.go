@@ -147,6 +147,9 @@ func (n *Node) becomeStandalone(terms relay.Terms) error {
 
 // awaitPart waits until the process has its part in the node, or knows why not.
 func (n *Node) awaitPart(mustHost bool) error {
+	if n.gaveUpJoining && !mustHost {
+		return nil
+	}
 	patience := time.NewTimer(joinPatience)
 	defer patience.Stop()
 	for {
@@ -169,6 +172,7 @@ func (n *Node) awaitPart(mustHost bool) error {
 		if mustHost {
 			return fmt.Errorf("%w, and has not given way", ErrTaken)
 		}
+		n.gaveUpJoining = true
 		return nil
 	}
 }

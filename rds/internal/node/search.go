@@ -32,8 +32,10 @@ const (
 	// peer's process. More would only add to the load that is likely to be the cause.
 	handshakePatience = time.Second
 
-	// Better routes than the one in use are tried this often.
-	probeEvery = 500 * time.Millisecond
+	// Better routes than the one in use are tried this often. One that has
+	// failed again soon after it was returned to waits longer, up to maxHoldDown.
+	probeEvery  = 500 * time.Millisecond
+	maxHoldDown = 2 * time.Second
 
 	// A higher Linux knocks only when a program sends, not for what it already
 	// holds, and may reset the first calls back. So it is dialled, though slowly,
@@ -58,7 +60,9 @@ type seeker struct {
 	wishedUntil time.Duration // by a guest, or by the peer
 	retryAt     time.Duration // after a connection that did not last
 	retry       flow.Backoff
-	knockedOn   route // and we have not dialled since
+	knockedOn   route         // and we have not dialled since
+	returnedAt  time.Duration // to a better route
+	holdDown    time.Duration
 	lastID      uint64
 
 	adoptedBy *host
@@ -163,7 +167,7 @@ func (p *peer) plan(why need) []*trial {
 		if i := slices.Index(routes, routeOf(&p.conn.Link)); i >= 0 {
 			routes = routes[:i]
 		}
-		at += probeEvery
+		at += max(probeEvery, p.holdDown)
 	}
 	return include(nil, at, routes...)
 }
@@ -259,6 +263,9 @@ func (p *peer) conclude(a attempt, why need, stillWanted bool) {
 		if err = a.shake.commit(); err == nil {
 			err = p.adopt(a.shake)
 		}
+		if err == nil {
+			p.noteMove(why)
+		}
 	}
 	if a.shake != nil {
 		a.shake.close()
@@ -279,6 +286,17 @@ func (p *peer) conclude(a attempt, why need, stillWanted bool) {
 	}
 	if why == unconnected {
 		p.setObstacle(err)
+	}
+}
+
+func (p *peer) noteMove(why need) {
+	switch now := clock.Now(); {
+	case why == detoured:
+		p.returnedAt = now
+	case p.returnedAt != 0 && now-p.returnedAt < maxHoldDown:
+		p.holdDown, p.returnedAt = min(2*max(p.holdDown, probeEvery), maxHoldDown), 0
+	default:
+		p.holdDown = 0
 	}
 }
 

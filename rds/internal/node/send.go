@@ -1,6 +1,7 @@
 package node
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/weft-rdma/weft/internal/clock"
@@ -23,6 +24,11 @@ const guestGather = 3 * sock.GatherBytes
 // A server with requests still to read writes its transfers in parts of this size, so
 // that its client can be taking one and asking for more while the next is made.
 const pipelinedGather = 48 << 10
+
+// crypto/tls cannot be asked for a new key, so a connection is replaced within RFC 8446's margin for AES-GCM.
+const bytesPerKey = 256 << 30
+
+var errKeyWorn = errors.New("its TLS key has been used enough")
 
 // writer is the sending state of a peer's connection.
 type writer struct {
@@ -261,6 +267,9 @@ func (p *peer) wrote(n, offered int, err error) {
 	p.vector.Reset()
 	p.session.Wrote(n)
 	p.watchAnswer(c)
+	if c.written += uint64(n); c.tls != nil && c.written > bytesPerKey {
+		c.cut(errKeyWorn)
+	}
 	if c.host == nil {
 		c.credit -= n
 		p.blocked = c.credit <= 0

@@ -36,6 +36,7 @@ type uplink struct {
 	from     netip.AddrPort
 	assembly inbox.Assembly
 	filled   int
+	lastFrom netip.Addr // to which a channel has been asked for
 }
 
 // serveAsGuest returns once the host has gone, or the node has closed.
@@ -305,6 +306,7 @@ func (u *uplink) down(id uint32, cause error) {
 		return
 	}
 	delete(u.conns, id)
+	u.lastFrom = netip.Addr{}
 	p := c.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -319,6 +321,10 @@ func (u *uplink) fromLinux(m relay.Message) error {
 	if m.Kind == relay.Datagram {
 		if len(m.Payload) < 4 || m.Number() > wire.MaxPayload || u.from.UnmarshalBinary(m.Payload[4:]) != nil {
 			return relay.ErrMalformed
+		}
+		if u.from.Addr() != u.lastFrom {
+			u.lastFrom = u.from.Addr()
+			u.want(u.lastFrom) // or this process would know nothing of the peer
 		}
 		u.assembly.Discard()
 		u.assembly, u.filled = inbox.NewAssembly(m.Number()), 0
