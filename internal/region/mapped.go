@@ -16,8 +16,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Up to this size every page is touched, which is quicker than asking the kernel. Beyond it, that would
-// commit memory that the program may never use, so the list of mappings is read.
+// Up to this size every page is touched, which is quicker than asking the kernel. Beyond it,
+// that would commit memory that the program may never use, so the list of mappings is read.
 const touchUpTo = 4 << 20
 
 // CheckMapped fails with EFAULT if some of buf cannot be read, or written if write is
@@ -27,11 +27,12 @@ func CheckMapped(buf []byte, write bool) error {
 		return nil
 	}
 	var ok bool
-	if len(buf) <= touchUpTo && !raceEnabled { // the detector's atomics cannot survive a fault
+	switch {
+	case len(buf) <= touchUpTo && !raceEnabled: // the detector's atomics cannot survive a fault
 		ok = touches(buf, write)
-	} else if len(buf) <= touchUpTo && canPopulate() {
+	case len(buf) <= touchUpTo && canPopulate():
 		ok = populates(buf, write)
-	} else { // the last page is the one that may lie beyond the end of a file
+	default: // the last page is the one that may lie beyond the end of a file
 		ok = listed(buf, write) && (!canPopulate() || populates(buf[len(buf)-1:], write))
 	}
 	switch {
