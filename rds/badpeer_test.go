@@ -223,6 +223,22 @@ func TestANamedPathSpeaksOnlyForTheNodeThatNamedIt(t *testing.T) {
 	must(t, sized(8).receive(b, netip.AddrPortFrom(node, 7), 0, 1))
 }
 
+func TestNamingLinuxsAddressAsAPathDoesNotSilenceItsKnocks(t *testing.T) {
+	node, linux := orderedHosts()
+	listen(t, overTCP, anyPort(node))
+	port, err := net.ListenTCP("tcp", net.TCPAddrFromAddrPort(netip.AddrPortFrom(linux, rds.NodePort)))
+	must(t, err)
+	defer port.Close()
+	namer := lowHost()
+	if got := introduce(t, dialNodeFrom(t, namer, node), wire.Hello{From: namer, To: node, Paths: []netip.Addr{linux}}); got != wire.Welcome {
+		t.Fatalf("the node answered %v", got)
+	}
+	must(t, errors.Join(dialNodeFrom(t, linux, node).Close(), port.SetDeadline(time.Now().Add(patience))))
+	callBack, err := port.Accept()
+	must(t, err)
+	must(t, callBack.Close())
+}
+
 // The ring of answers to RDMA comes last in the memory of a local flow.
 const answerRing = ring.ControlSize + ring.MaxSize
 

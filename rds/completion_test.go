@@ -56,6 +56,39 @@ func TestEachNotifyModeReportsAnOutcomeOnce(t *testing.T) {
 	})
 }
 
+// Such a Write rings no doorbell, and its ACK never comes to wake the owner's reader.
+func TestARefusedPostedWriteIsReportedWithNoFurtherCall(t *testing.T) {
+	heap := slices.DeleteFunc(slices.Clone(directTransports), func(tr transport) bool { return tr.alloc })
+	refuse := func(ctx context.Context, r *rig, l *loan, token uint64) {
+		must(r.t, r.post(notifying(l.write(1, noise[:l.Size]), rds.NotifyFailures, token)))
+		done, err := awaitCompletions(ctx, r.c, 1)
+		must(r.t, err)
+		wantStatus(r.t, done[0], token, rds.StatusRemoteError)
+		wantError(r.t, done[0].Err, rds.ErrOutOfRange)
+	}
+	t.Run("the owner reads", func(t *testing.T) {
+		t.Parallel()
+		onTransports(t, heap, func(t *testing.T, r *rig) {
+			l, ctx := r.borrow(Offer{Size: 8}), within(t, patience)
+			read := background(t, func() error { return r.owner.call("Receive", Run{r.c.LocalAddrPort(), 100, 1}, nil) })
+			for token := range uint64(200) { // too many to leave each to the sender's timer
+				refuse(ctx, r, l, token)
+			}
+			must(t, sized(100).send(r.c, r.owner.addr, 0, 1))
+			read()
+		})
+	})
+	t.Run("the owner never reads", func(t *testing.T) {
+		t.Parallel()
+		onTransports(t, heap[1:], func(t *testing.T, r *rig) {
+			l := r.borrow(Offer{Size: 8})
+			refuse(within(t, patience), r, l, 7)
+			r.wantACKs()
+			r.wantMemory(l)
+		})
+	})
+}
+
 func TestCloseWaitsForTransfersAndReturnsAFailure(t *testing.T) {
 	onEachTransport(t, func(t *testing.T, r *rig) {
 		l, got := r.borrow(Offer{Size: 3 << 20}), make([]byte, 3<<20)

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -182,6 +183,22 @@ func TestADeadlineInTheMiddleOfAWriteSendsNoACKAndSparesTheFlow(t *testing.T) {
 		must(t, errors.Join(r.c.SetWriteDeadline(time.Now().Add(patience)), r.owner.Process.Signal(syscall.SIGCONT), r.flush()))
 		r.wantNoCompletion() // RDMA has told of it
 		r.check(l, l.write(0, noisy(l.Size, 1)))
+	})
+}
+
+func TestCancelInTheMiddleOfAWriteFailsItAndDoesNotRestartIt(t *testing.T) {
+	small := with(apart(indirectTransports), func(tr *transport) { tr.config.SendBuffer = 256 << 10 })
+	onTransports(t, small, func(t *testing.T, r *rig) {
+		l, posted := r.stalled(8<<20), make(chan error, 1)
+		before := socket(r.c).Flows[0].Accepted
+		go func() { posted <- r.post(notifying(l.write(0, make([]byte, l.Size)), rds.NotifyAll, 7)) }()
+		eventually(t, "the Write has begun", func() bool { return socket(r.c).Flows[0].Accepted > before })
+		must(t, errors.Join(r.c.Cancel(r.owner.addr), r.owner.Process.Signal(syscall.SIGCONT)))
+		if err := <-posted; err == nil || !strings.Contains(err.Error(), "cancelled") {
+			t.Fatalf("RDMA returned %v", err)
+		}
+		r.wantACKs()
+		r.wantNoCompletion()
 	})
 }
 

@@ -3,6 +3,7 @@ package rds_test
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -10,7 +11,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/rds"
+	"github.com/weft-rdma/weft/rds/internal/relay"
 )
 
 func justThese(hosts ...netip.Addr) (prefixes []netip.Prefix) {
@@ -93,6 +96,31 @@ func TestAStricterStandaloneNodeShutsOutAnEarlierPeer(t *testing.T) {
 		eventually(t, "this process is attached", func() bool { return ownNode(p.from).Role == "attached" })
 		wantShutOut(t, a, stranger)
 	})
+}
+
+// hostStubbornly plays a host that takes guests, and gives way to nobody.
+func hostStubbornly(t *testing.T, addr netip.Addr, terms relay.Terms) {
+	claim, err := relay.Claim(addr)
+	must(t, err)
+	t.Cleanup(func() { claim.Close() })
+	go sock.Serve(claim.AcceptUnix, func(c *net.UnixConn) {
+		defer c.Close()
+		_ = relay.Say(c, terms) // if it fails, so does Hear
+		if request, err := relay.Hear[relay.Request](c); err != nil || request.TakeOver != nil {
+			_ = relay.Say(c, struct{ Reason string }{"it will not"})
+		} else if pipe, err := relay.Offer(c); err == nil {
+			t.Cleanup(pipe.Close)
+		}
+	})
+}
+
+func TestAListenNodeThatIsRefusedLendsNothing(t *testing.T) {
+	addr, strict := newHost(), rds.Config{Allow: justThese(newHost())}
+	hostStubbornly(t, addr, relay.Terms{Allow: strict.Allow})
+	listen(t, strict, anyPort(addr))
+	_, err := strict.ListenNode(addr.String())
+	wantError(t, err, rds.ErrNodeTaken)
+	wantError(t, tryListen(rds.Config{}, addr), rds.ErrNodeSettings)
 }
 
 // wantShutOut checks that nothing passes either way. The stranger must have a short Timeout.

@@ -13,6 +13,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/rds"
 )
@@ -271,4 +273,37 @@ func TestAForeignListenerOnTheNodesPortIsReportedUntilItGoes(t *testing.T) {
 	must(t, foreign.Close())
 	exchange(t, far, a)
 	exchange(t, a, far)
+}
+
+func TestAPortThatItsHostCannotVerifyFailsInTimeOrIsClaimedAgain(t *testing.T) {
+	t.Parallel()
+	p := path{newHost(), newHost(), overTCP}
+	host := startPuppet(t, anyPort(p.from), p.config)
+	proven, far := p.sender(t), p.receiver(t)
+	exchange(t, proven, far)
+	var limit unix.Rlimit
+	must(t, unix.Prlimit(host.Process.Pid, unix.RLIMIT_NOFILE, nil, &limit))
+	must(t, unix.Prlimit(host.Process.Pid, unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 3, Max: limit.Max}, nil))
+
+	patient := p.sender(t)
+	must(t, sized(100).send(patient, far.LocalAddrPort(), 0, 3))
+	p.config.Timeout = refusalTimeout
+	wantRefusal(t, p.sender(t), far, "out of descriptors")
+	exchange(t, proven, far)
+
+	must(t, unix.Prlimit(host.Process.Pid, unix.RLIMIT_NOFILE, &limit, nil))
+	must(t, sized(100).receive(far, patient.LocalAddrPort(), 0, 3))
+	must(t, patient.Flush(within(t, patience)))
+}
+
+func TestListenWaitsOutAHostThatIsClosing(t *testing.T) {
+	t.Parallel()
+	p := path{newHost(), newHost(), overTCP}
+	first, peer := p.sender(t), startPuppet(t, anyPort(p.to), p.config)
+	peer.exchange(t, first)
+	must(t, first.Flush(within(t, patience)))
+	peer.stop(t) // so the host waits in vain for it to hang up
+	defer background(t, first.Close)()
+	eventually(t, "the host is closing", func() bool { return !ownNode(p.from).Addr.IsValid() })
+	exchange(t, p.sender(t), listen(t, p.config, anyPort(newHost())))
 }

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-rdma/weft/internal/fastcopy"
 	"github.com/weft-rdma/weft/internal/ring"
 	"github.com/weft-rdma/weft/internal/shm"
 )
@@ -118,6 +119,51 @@ func TestABacklogDrainsByDoorbellsAlone(t *testing.T) {
 	}
 	if !bytes.Equal(got, noise) || host.Backlog() != 0 {
 		t.Fatalf("the stream is damaged, or %d bytes still wait", host.Backlog())
+	}
+}
+
+func TestLongPayloadsArriveIntactThroughTheRingAndTheBacklog(t *testing.T) {
+	sizes := []int{fastcopy.MinSize - 1, fastcopy.MinSize, 1, fastcopy.MinSize + 1, fastcopy.MinSize + lineLen - 1, MaxPayload, 3}
+	for _, ahead := range []int{0, 2 * ring.MaxSize} {
+		host, guest := newPipes(t)
+		host.Send(Frames, 0, noise[:ahead])
+		for i, size := range sizes {
+			host.Send(Body, uint32(i), noise[i:][:size])
+		}
+		if (host.Backlog() > 0) != (ahead > 0) {
+			t.Fatalf("behind %d bytes, the backlog is %d", ahead, host.Backlog())
+		}
+		var got []Message
+		for batch := receive(t, guest); len(batch) > 0 && host.Answer() == nil; batch = receive(t, guest) {
+			got = append(got, slices.DeleteFunc(batch, func(m Message) bool { return m.Kind == Frames })...)
+		}
+		if len(got) != len(sizes) {
+			t.Fatalf("behind %d bytes, %d of %d messages arrived", ahead, len(got), len(sizes))
+		}
+		for i, m := range got {
+			if m.Kind != Body || m.ID != uint32(i) || !bytes.Equal(m.Payload, noise[i:][:sizes[i]]) {
+				t.Errorf("behind %d bytes, the message of %d is damaged", ahead, sizes[i])
+			}
+		}
+	}
+}
+
+func TestOnlyAHostHangsUpAndOnlyPastItsBacklogLimit(t *testing.T) {
+	host, guest := newPipes(t)
+	sendBehind := func(p *Pipe, backlog int64) error {
+		p.backlogBytes.Store(backlog) // a real one would take too much memory
+		p.Send(Missed, 1)
+		return p.Answer()
+	}
+	if err := errors.Join(sendBehind(guest, maxBacklog+1), sendBehind(host, maxBacklog)); err != nil {
+		t.Fatal(err)
+	}
+	if err := sendBehind(host, maxBacklog+1); !errors.Is(err, ErrBacklog) || !isRung(host, 0) {
+		t.Fatalf("the host got %v, or was not woken to it", err)
+	}
+	host.Send(Missed, 2) // must not follow the gap
+	if err, got := guest.Answer(), receive(t, guest); !errors.Is(err, io.EOF) || len(got) != 1 {
+		t.Fatalf("the guest got %v and %+v", err, got)
 	}
 }
 
