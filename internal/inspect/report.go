@@ -1,6 +1,9 @@
 package inspect
 
-import "net/netip"
+import (
+	"net/netip"
+	"time"
+)
 
 // A Process is what one running Weft process says about itself.
 type Process struct {
@@ -63,5 +66,13 @@ type Connection struct {
 	Sent      uint64         `json:"sent"`    // datagrams, replays included
 	Received  uint64         `json:"received"`
 	Connects  uint64         `json:"connects"`
+	Routes    []Route        `json:"routes"`    // every way to the peer, best first
+	Silent    time.Duration  `json:"silent_ns"` // for how long the peer's host has owed an answer
 	LastError string         `json:"last_error,omitempty"`
+}
+
+// A Route is the two ends of a path.
+type Route struct {
+	Local  netip.Addr `json:"local"`
+	Remote netip.Addr `json:"remote"`
 }

@@ -2,6 +2,7 @@ package node
 
 import (
 	"errors"
+	"fmt"
 	"runtime"
 	"time"
 
@@ -57,7 +58,7 @@ type conn struct {
 	owedSince      time.Duration
 	acked          uint64 // by TCP, at owedSince
 	doubtedUntil   time.Duration
-	silenceHeardAt time.Duration // by the guests
+	silenceHeardAt time.Duration // when the host last told its guests of it
 }
 
 // cut ends the connection, if there is one, once what has arrived has been read.
@@ -178,6 +179,9 @@ func (p *peer) adopt(shake *handshake) error {
 		p.incoming = p.incoming[1:]
 	}
 	p.incoming = append(p.incoming, l)
+	if c := p.conn; c != nil && clock.Now() < c.doubtedUntil {
+		c.cut(fmt.Errorf("the path from %v to %v went silent", c.Local.Addr(), c.Remote.Addr()))
+	}
 	p.conn.cut(errSuperseded)
 	p.rouse()
 	p.start()

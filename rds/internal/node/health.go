@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/rds/internal/relay"
 	"github.com/weft-rdma/weft/rds/internal/session"
 )
@@ -42,7 +43,7 @@ func (p *peer) watchAnswer(c *conn) {
 func (p *peer) checkHealth(now time.Duration) {
 	c := p.conn
 	if c.host == nil {
-		if c.silenceHeardAt == 0 || now-c.silenceHeardAt > 2*slowHealth {
+		if !c.isSilent(now) {
 			p.contact = now // or the host would have said
 		}
 		return
@@ -71,4 +72,16 @@ func (p *peer) checkHealth(now time.Duration) {
 			ch.guest.pipe.SendNumber(relay.Silent, ch.id, int(silence.Milliseconds()))
 		}
 	}
+}
+
+// silence returns for how long the peer's host has owed an answer, once that is long enough to matter.
+func (p *peer) silence() time.Duration {
+	if now := clock.Now(); p.conn.isSilent(now) {
+		return now - p.contact
+	}
+	return 0
+}
+
+func (c *conn) isSilent(now time.Duration) bool {
+	return c.silenceHeardAt != 0 && now-c.silenceHeardAt <= 2*slowHealth
 }

@@ -171,9 +171,12 @@ func (p *peer) describe() inspect.Connection {
 		Dialect: string(p.session.Dialect()), Sent: p.session.Sent, Received: p.session.Received, Connects: p.connects,
 		Relayed: p.node.host.Load() == nil, TLS: p.node.terms.Load().HasTLS(),
 	}
+	for _, r := range p.node.routesTo(p.addr) {
+		d.Routes = append(d.Routes, inspect.Route{Local: r.local, Remote: r.remote})
+	}
 	switch {
 	case p.conn != nil:
-		d.State, d.Local, d.Remote = "up", p.conn.Local, p.conn.Remote
+		d.State, d.Local, d.Remote, d.Silent = "up", p.conn.Local, p.conn.Remote, p.silence()
 	case p.seeking:
 		d.State = "connecting"
 	}
