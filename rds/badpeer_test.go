@@ -371,5 +371,9 @@ func TestAScribblingReceiverHarmsOnlyItsOwnFlow(t *testing.T) {
 		_ = a.RDMA(&rds.Transfer{Op: rds.OpRead, Cookie: 1, Local: [][]byte{make([]byte, 100)}, DontWait: true, Notify: rds.NotifyFailures}, nil, dst)
 		exchange(t, a, b)
 	}
-	must(t, errors.Join(a.Cancel(dst), a.Close()))
+	must(t, a.Cancel(dst))
+	for a.PollCompletions(make([]rds.Completion, 100)) > 0 {
+		continue
+	}
+	must(t, a.Close())
 }

@@ -52,7 +52,7 @@ type Completion struct {
 	Err    error  // the cause of a failure
 }
 
-// A TransferError is a failure for which no completion was asked.
+// A TransferError is a failure for which no completion was asked, or whose completion was not read.
 type TransferError struct{ Completion }
 
 func (e *TransferError) Error() string {
@@ -210,4 +210,16 @@ func (q *completionQueue) takeFailures() (errs []error) {
 	}
 	q.unasked, q.unlisted = nil, 0
 	return errs
+}
+
+// unreadRefusal returns the first, which stays queued. Other failures have a [DeliveryError].
+func (q *completionQueue) unreadRefusal() error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for _, queued := range q.queue.All() {
+		if queued.Status == StatusRemoteError {
+			return &TransferError{queued.Completion}
+		}
+	}
+	return nil
 }

@@ -201,3 +201,17 @@ func TestStatusesHaveLinuxsValuesAndTheirOwnNames(t *testing.T) {
 		names[status.String()] = true
 	}
 }
+
+func TestCloseReportsARefusalWhoseCompletionIsUnread(t *testing.T) {
+	onEachTransport(t, func(t *testing.T, r *rig) {
+		must(t, r.post(rds.Transfer{Op: rds.OpWrite, Cookie: 1, Local: [][]byte{{1}}, Notify: rds.NotifyFailures}))
+		wantError(t, r.c.Close(), rds.ErrBadCookie)
+	})
+}
+
+func TestAMaskNeedsAMaskedOp(t *testing.T) {
+	c := listen(t, rds.Config{}, anyPort(newHost()))
+	for _, x := range []rds.Transfer{{Op: rds.OpFetchAdd, NoCarry: 1}, {Op: rds.OpCompareSwap, SwapMask: 1}} {
+		wantError(t, c.RDMA(&x, nil, c.LocalAddrPort()), syscall.EINVAL)
+	}
+}

@@ -126,7 +126,7 @@ func (c *Conn) Shutdown(ctx context.Context) error {
 		f.Transport.Abandon(cmp.Or(context.Cause(ctx), net.ErrClosed))
 		f.Mu.Unlock()
 	}
-	err := errors.Join(append(c.flows.takeReports(failed), stuck)...)
+	err := errors.Join(append(c.flows.takeReports(failed), c.flows.completions.unreadRefusal(), stuck)...)
 	c.endClosing()
 
 	c.running.Wait()

@@ -288,3 +288,12 @@ func TestMisusedRegionsAndCookiesAreRefusedAtOnce(t *testing.T) {
 		wantError(t, send(owner, a, sent), net.ErrClosed)
 	})
 }
+
+func TestFreedMemoryCannotBeLent(t *testing.T) {
+	c := listen(t, rds.Config{}, anyPort(newHost()))
+	buf, err := rds.Alloc(3 << 20)
+	must(t, err)
+	must(t, rds.Free(buf))
+	_, err = c.Register(buf[100:200], 0)
+	wantError(t, err, syscall.EFAULT)
+}

@@ -13,7 +13,7 @@ import (
 const MaxRegion = rdma.MaxRegion
 
 // A Cookie names a region of a socket's memory. It is random and never 0, and
-// serves only the one socket to which [Conn.WriteCookie] has sent it.
+// serves only the one address and port to which [Conn.WriteCookie] has sent it.
 type Cookie = wire.Cookie
 
 // RegionFlags limit what a peer may do with a cookie. With none it may read,

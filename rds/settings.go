@@ -30,6 +30,11 @@ func (cfg Config) nodeSettings(ip netip.Addr) (s node.Settings, err error) {
 	if s.Paths, err = cfg.paths(ip); err != nil {
 		return s, err
 	}
+	for _, path := range s.Paths {
+		if isLocal, err := sock.IsLocal(path); !isLocal {
+			s.MissingPath = cmp.Or(err, explain(syscall.EADDRNOTAVAIL, "path %v is not an address of this host; `ip address` lists them", path))
+		}
+	}
 	if s.Allow, err = normalPrefixes(cfg.Allow); err != nil {
 		return s, err
 	}
@@ -68,9 +73,6 @@ func checkPath(path, own netip.Addr) error {
 	}
 	if !isAlike(path, own) {
 		return invalid("it must be of the same IP version as %v, and loopback only if that is", own)
-	}
-	if isLocal, err := sock.IsLocal(path); !isLocal {
-		return cmp.Or(err, explain(syscall.EADDRNOTAVAIL, "it is not an address of this host; `ip address` lists them"))
 	}
 	return nil
 }

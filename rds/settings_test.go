@@ -200,3 +200,15 @@ func TestBadNodeSettingsAreRefused(t *testing.T) {
 	taken := listen(t, rds.Config{}, anyPort(newHost())).LocalAddrPort().Addr()
 	wantError(t, tryListen(rds.Config{Paths: []netip.Addr{taken}}, newHost()), syscall.EADDRINUSE)
 }
+
+func TestAListenNodeThatCannotHaveThePortLendsNothing(t *testing.T) {
+	addr, strict := newHost(), rds.Config{Allow: justThese(newHost())}
+	foreign, err := net.Listen("tcp", netip.AddrPortFrom(addr, rds.NodePort).String())
+	must(t, err)
+	defer foreign.Close()
+	listen(t, strict, anyPort(addr))
+	wantError(t, tryListen(rds.Config{}, addr), rds.ErrNodeSettings)
+	_, err = strict.ListenNode(addr.String())
+	wantError(t, err, rds.ErrNodeTaken)
+	wantError(t, tryListen(rds.Config{}, addr), rds.ErrNodeSettings)
+}

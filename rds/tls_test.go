@@ -20,6 +20,7 @@ import (
 	"github.com/weft-rdma/weft/internal/testcert"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
 	"github.com/weft-rdma/weft/rds"
+	"github.com/weft-rdma/weft/rds/internal/relay"
 )
 
 // withTLS returns p's settings with config, which may be nil.
@@ -264,4 +265,24 @@ func TestListenRefusesOtherTLSThanTheNodeHas(t *testing.T) {
 	}
 	listen(t, rds.Config{}, anyPort(plain))
 	wantError(t, tryListen(rds.Config{TLS: ca.Issue(plain).Config()}, plain), rds.ErrNodeSettings)
+}
+
+func TestRestartingANodeWhoseGuestHasNoCertificateIsNoEvent(t *testing.T) {
+	ca, here, there := testcert.NewCA(t), newHost(), newHost()
+	config := rds.Config{TLS: ca.Issue(there).Config()}
+	node, err := config.ListenNode(there.String())
+	must(t, err)
+	guest := startPuppet(t, anyPort(there), rds.Config{DisableSharedMemory: true})
+	c := listen(t, rds.Config{DisableSharedMemory: true, TLS: ca.Issue(here).Config()}, anyPort(here))
+	events := c.PeerEvents(t.Context())
+	guest.exchange(t, c)
+	wantEvent(t, events, rds.PeerUp, there)
+
+	must(t, node.Close())
+	eventually(t, "the guest has noticed", func() bool { return relay.Recall(there) != 0 })
+	node, err = config.ListenNode(there.String())
+	must(t, err)
+	defer node.Close()
+	guest.exchange(t, c)
+	wantNoEvent(t, events, 100*time.Millisecond)
 }

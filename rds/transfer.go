@@ -30,7 +30,7 @@ const (
 type Notify = flow.Notify
 
 // A failure is never lost: without a completion, the next [Conn.Flush] or
-// [Conn.Close] returns it as a [TransferError].
+// [Conn.Close] returns it as a [TransferError]. So does Close for a refusal whose completion is unread.
 const (
 	NotifyNone     = flow.NotifyNone
 	NotifyFailures = flow.NotifyFailures
@@ -170,6 +170,9 @@ func (t *Transfer) prepareAtomic(p *flow.Transfer) error {
 		p.Op, p.Operands = wire.OpCompareSwap, wire.Operands{Value: t.Swap, Mask: t.SwapMask, Compare: t.Compare, CompareMask: t.CompareMask}
 	default:
 		return invalid("Op is %d; use OpWrite, OpRead or an atomic", t.Op)
+	}
+	if t.Op == OpFetchAdd && t.NoCarry != 0 || t.Op == OpCompareSwap && t.CompareMask|t.SwapMask != 0 {
+		return invalid("the transfer has a mask; use OpMaskedFetchAdd or OpMaskedCompareSwap")
 	}
 	if len(t.Local) > 1 || cmp.Or(p.Len, 8) != 8 {
 		return invalid("an atomic's old value takes one local segment of 8 bytes, not %d bytes in %d", p.Len, len(t.Local))

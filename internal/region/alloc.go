@@ -171,6 +171,18 @@ func Hold(buf []byte) Placement {
 	return Placement{c, block, offset}
 }
 
+// IsFreed reports whether buf starts in memory that is the allocator's to hand out.
+func IsFreed(buf []byte) bool {
+	arena.mu.Lock()
+	defer arena.mu.Unlock()
+	i := chunksUpTo(Address(buf))
+	if i == 0 || Address(buf)-Address(arena.chunks[i-1].mem) >= uintptr(len(arena.chunks[i-1].mem)) {
+		return false
+	}
+	c, _, _ := locate(buf[:1])
+	return c == nil
+}
+
 // Allocated reports whether the memory is the allocator's.
 func (p Placement) Allocated() bool { return p.chunk != nil }
 

@@ -21,10 +21,13 @@ import (
 const touchUpTo = 4 << 20
 
 // CheckMapped fails with EFAULT if some of buf cannot be read, or written if write is
-// set, which would crash the process at a peer's first access.
+// set, which would crash the process at a peer's first access, or if [Free] has had it.
 func CheckMapped(buf []byte, write bool) error {
 	if len(buf) == 0 {
 		return nil
+	}
+	if IsFreed(buf) {
+		return fmt.Errorf("the %d bytes at %p have been freed: %w", len(buf), buf, unix.EFAULT)
 	}
 	var ok bool
 	switch {

@@ -46,7 +46,8 @@ func (p *peer) dial(ctx context.Context, t *trial, id uint64) (*handshake, error
 	case err == nil:
 		err = fmt.Errorf("%w; let it reach TCP %v", errKnocked, back)
 	case !p.weDial() && errors.Is(err, errHungUp): // as Linux does on any knock
-		err = fmt.Errorf("the peer takes connections but has not dialled back; let it allow and reach TCP %v", back)
+		err = fmt.Errorf("the peer takes connections but has not dialled back; its address must be its node's own, "+
+			"and it must allow this one and reach TCP %v", back)
 	}
 	return nil, err
 }

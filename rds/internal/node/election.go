@@ -83,6 +83,7 @@ func (n *Node) setObstacle(err error) {
 
 // takePart hosts the node or attaches to it, again and again until it closes.
 func (n *Node) takePart() {
+	defer n.stopRemembering()
 	var backoff flow.Backoff
 	for graceUntil := clock.Now() + firstGrace; n.closing.Err() == nil; {
 		err := n.serveTerm()
@@ -109,6 +110,7 @@ func (n *Node) takePart() {
 func (n *Node) serveTerm() error {
 	bar := n.whyNotHost()
 	if bar == nil {
+		n.stopRemembering()
 		if claim, err := relay.Claim(n.addr); err == nil {
 			return n.serveAsHost(claim)
 		} else if !errors.Is(err, syscall.EADDRINUSE) {
@@ -117,14 +119,25 @@ func (n *Node) serveTerm() error {
 	}
 	c, err := relay.Call(n.addr)
 	if err != nil {
+		if errors.Is(bar, errNoCertificate) && n.stopMemory == nil {
+			n.stopMemory = relay.Remember(n.addr, n.terms.Load().Incarnation)
+		}
 		return cmp.Or(bar, fmt.Errorf("cannot reach the process that hosts %v: %w", n.addr, err))
 	}
 	pipe, err := n.attach(c)
 	if err != nil {
 		return err
 	}
+	n.stopRemembering()
 	n.serveAsGuest(pipe)
 	return nil
+}
+
+func (n *Node) stopRemembering() {
+	if n.stopMemory != nil {
+		n.stopMemory()
+		n.stopMemory = nil
+	}
 }
 
 func (n *Node) hasCertificate() bool { return !n.terms.Load().HasTLS() || n.identity.Load() != nil }
@@ -212,6 +225,18 @@ func (n *Node) adopt(terms relay.Terms) error {
 	return err
 }
 
+// runningPaths returns those of the address's node, if there is one.
+func runningPaths(addr netip.Addr) []netip.Addr {
+	c, err := relay.Call(addr)
+	if err != nil {
+		return nil
+	}
+	defer c.Close()
+	_ = c.SetDeadline(time.Now().Add(joinPatience))
+	terms, _ := relay.Hear[relay.Terms](c)
+	return terms.Paths
+}
+
 // askToYield has the host, if there is one, give way to a standalone node, which carries on its incarnation.
 func askToYield(addr netip.Addr, terms *relay.Terms) error {
 	c, err := relay.Call(addr)
@@ -258,9 +283,9 @@ func (n *Node) whyNotYield(uid uint32, terms *relay.Terms) yieldRefusal {
 		return yieldRefusal{Reason: fmt.Sprintf("process %d is a standalone node already", os.Getpid())}
 	case !isTrusted(uid):
 		return yieldRefusal{Reason: fmt.Sprintf("process %d gives way only to its own user or root", os.Getpid())}
-	case terms.Accept(n.asked) != nil:
-		return yieldRefusal{Settings: true, Reason: fmt.Sprintf("the sockets of process %d need paths %v, allowed peers %v and TLS %v, with the same authorities",
-			os.Getpid(), n.asked.Paths, n.asked.Allow, n.asked.HasTLS())}
+	}
+	if err := terms.Accept(n.asked); err != nil {
+		return yieldRefusal{Settings: true, Reason: fmt.Sprintf("process %d has sockets there, which would refuse this node (%v)", os.Getpid(), err)}
 	}
 	return yieldRefusal{}
 }

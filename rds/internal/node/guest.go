@@ -189,9 +189,10 @@ func (g *guest) handle(m relay.Message) error {
 func (g *guest) suggestPaths(m relay.Message) error {
 	var told relay.PeerPaths
 	err := m.Decode(&told)
+	trusted := isTrusted(g.cred.Uid) || g.node.terms.Load().HasTLS() // a false path would get no further than its certificate
 	g.node.mu.Lock()
 	defer g.node.mu.Unlock()
-	if _, known := g.node.pathsOf[told.Peer]; err == nil && !known && isTrusted(g.cred.Uid) && g.node.Allows(told.Peer) {
+	if _, known := g.node.pathsOf[told.Peer]; err == nil && !known && trusted && g.node.Allows(told.Peer) {
 		g.node.setPaths(told.Peer, told.Paths)
 	}
 	return err

@@ -162,7 +162,8 @@ func (h *handshake) introduce(peer netip.Addr, id uint64) error {
 	return nil
 }
 
-// receive is the other part. A caller is the node at its source address, or one that has named that as its path.
+// receive is the other part. A caller is the node at its source address, or one that has named that
+// as its path, or whichever its certificate proves.
 func (h *handshake) receive() error {
 	n, source := h.node, h.Remote.Addr()
 	hello, err := h.hear()
@@ -174,7 +175,7 @@ func (h *handshake) receive() error {
 	switch {
 	case hello.To != n.addr || hello.From == n.addr:
 		rebuff, err = wire.WrongNode, fmt.Errorf("it wants the node %v", hello.To)
-	case hello.From != source && !n.isPathOf(hello.From, source):
+	case hello.From != source && h.secure == nil && !n.isPathOf(hello.From, source):
 		rebuff, err = wire.UnknownPath, fmt.Errorf("it claims to be %v, which has not named that path", hello.From)
 	case !n.Allows(hello.From):
 		rebuff, err = wire.NotAllowed, fmt.Errorf("%v is not allowed", hello.From)

@@ -42,7 +42,8 @@ type Node struct {
 	log   *slog.Logger
 	users int // guarded by registry
 
-	gaveUpJoining bool // so later sockets need not wait either; guarded by registry.joining
+	stopMemory    func() // for takePart alone
+	gaveUpJoining bool   // so later sockets need not wait either; guarded by registry.joining
 
 	closing    context.Context
 	stop       context.CancelFunc

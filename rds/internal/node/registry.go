@@ -1,12 +1,14 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -28,11 +30,12 @@ var registry struct {
 
 // Settings are what a socket or a standalone node asks of its address's node.
 type Settings struct {
-	Paths      []netip.Addr
-	Allow      []netip.Prefix // sorted
-	TLS        *secure.Identity
-	Standalone bool
-	Log        *slog.Logger
+	Paths       []netip.Addr
+	Allow       []netip.Prefix // sorted
+	TLS         *secure.Identity
+	MissingPath error // why one of Paths is no use just now
+	Standalone  bool
+	Log         *slog.Logger
 }
 
 func (s Settings) terms() relay.Terms {
@@ -44,6 +47,10 @@ func (s Settings) terms() relay.Terms {
 func Acquire(addr netip.Addr, s Settings) (*Node, error) {
 	registry.joining.Lock()
 	defer registry.joining.Unlock()
+	// It is a mistake, unless the node has that path from when it did work.
+	if s.MissingPath != nil && !slices.Equal(runningPaths(addr), s.Paths) {
+		return nil, s.MissingPath
+	}
 	registry.Lock()
 	n := registry.nodes[addr]
 	if n != nil {
@@ -64,12 +71,15 @@ func Acquire(addr netip.Addr, s Settings) (*Node, error) {
 		n.Release(s.Standalone)
 		return nil, err
 	}
+	if s.Standalone {
+		n.lend()
+	}
 	return n, nil
 }
 
 func start(addr netip.Addr, s Settings) (*Node, error) {
 	terms := s.terms()
-	terms.Incarnation = rand.Uint64() | 1
+	terms.Incarnation = cmp.Or(relay.Recall(addr), rand.Uint64()|1)
 	if s.Standalone {
 		if err := askToYield(addr, &terms); err != nil {
 			return nil, err
@@ -135,14 +145,18 @@ func (n *Node) becomeStandalone(terms relay.Terms) error {
 		return fmt.Errorf("%w: its TLS is on, and this one's is off; make them the same", relay.ErrSettings)
 	}
 	if terms.Lent = true; n.host.Load() == nil {
-		if err := askToYield(n.addr, &terms); err != nil {
-			return err
-		}
+		return askToYield(n.addr, &terms)
 	}
+	return nil
+}
+
+// lend follows the start of a standalone node.
+func (n *Node) lend() {
 	n.mu.Lock()
 	defer n.mu.Unlock()
+	terms := *n.terms.Load()
+	terms.Lent = true
 	n.terms.Store(&terms)
-	return nil
 }
 
 // awaitPart waits until the process has its part in the node, or knows why not.
