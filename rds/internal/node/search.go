@@ -274,6 +274,7 @@ func (p *peer) conclude(a attempt, why need, stillWanted bool) {
 		return
 	}
 	p.node.log.Debug("no connection yet", "peer", p.addr, "from", t.local, "to", t.remote, "cause", err)
+	expected := errors.Is(err, errKnocked) && t.backoff == flow.Backoff{} // so it must not hide why the last connection ended
 	if errors.Is(err, errWrongNode) && t.remote == p.addr {
 		p.redialUntil, p.wishedUntil = 0, 0 // what passed for a knock came from another node's path
 	}
@@ -284,7 +285,7 @@ func (p *peer) conclude(a attempt, why need, stillWanted bool) {
 	default:
 		t.dueAt = min(t.dueAt, now+max(t.backoff.Next(flow.MaxRetryDelay), knockWait))
 	}
-	if why == unconnected {
+	if why == unconnected && !expected {
 		p.setObstacle(err)
 	}
 }
