@@ -310,3 +310,12 @@ func TestStrangerCannotClaimAPeersTraffic(t *testing.T) {
 		}
 	})
 }
+
+func TestAProcessJoinsANodeWhosePathHasGone(t *testing.T) {
+	n := newTwoPaths(t, lab.Order{HostLower: true}, lab.Join)
+	n.near.start(t, 4000)
+	_, remote := n.far.start(t, 5000)
+	n.near.host().Run(t, "ip", "address", "flush", "to", n.near.addrs[backup].String())
+	_, latecomer := n.near.start(t, 4001)
+	transfer(t, latecomer, remote, rdsagent.Stream{Count: 10, Sizes: mixedSizes})
+}
