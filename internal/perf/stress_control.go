@@ -19,6 +19,10 @@ type control struct {
 }
 
 func newControl(conn net.Conn) *control {
+	if tcp, ok := conn.(*net.TCPConn); ok {
+		// Probes would end a run that has moved to another path. The lanes notice a peer that is gone.
+		_ = tcp.SetKeepAlive(false)
+	}
 	return &control{conn: conn, in: bufio.NewReader(conn)}
 }
 

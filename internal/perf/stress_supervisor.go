@@ -54,11 +54,16 @@ type supervisor struct {
 	phase                           phase
 	startedAt, enteredAt, sampledAt time.Duration
 	peerDrained, peerSettled        bool
+	peerClosed                      bool
+	unsent                          []stress.Notice // over RDS
 	cpu                             CPUMeter
 	result                          StressResult
 }
 
 func newSupervisor(s *Stress, report func(*StressSample)) *supervisor {
+	if s.control.weft {
+		s.tasks[0].notices = make(chan stress.Notice, closingNotices)
+	}
 	now := clock.Now()
 	return &supervisor{
 		Stress: s, report: report, taskErrors: make(chan error), fromPeer: make(chan controlEvent),
@@ -79,12 +84,17 @@ func (s *supervisor) supervise(ctx context.Context) error {
 		case err = <-s.taskErrors:
 		case event := <-s.fromPeer:
 			err = s.hear(event)
+		case notice := <-s.tasks[0].notices:
+			err = s.hear(controlEvent{notice: notice})
 		case <-time.After(s.untilTick()):
 			err = s.tick()
 		}
 	}
 	if s.phase < draining {
 		_, _ = s.takeSample() // a failed run still shows how far it came
+	}
+	if err == nil {
+		s.lingerForNotices()
 	}
 	return err
 }
@@ -103,6 +113,7 @@ func (s *supervisor) tick() error {
 		return err
 	}
 	s.extendWriteDeadlines()
+	s.sendNotices()
 	inPhase := clock.Now() - s.enteredAt
 	switch s.phase {
 	case connecting:
@@ -127,7 +138,7 @@ func (s *supervisor) tick() error {
 		}
 	case draining:
 		if _, waiting := s.findLane(func(l *lane) bool { return l.ours.length > 0 }); !waiting {
-			s.control.notify(stress.Notice{Kind: stress.Drained})
+			s.announce(stress.Drained)
 			s.enter(drained)
 		}
 	case drained, settled:
@@ -147,7 +158,7 @@ func (s *supervisor) conclude() (moved bool) {
 	case !s.peerDrained || transferring:
 		return false
 	case s.phase == drained && hasRDMA(s.Options):
-		s.control.notify(stress.Notice{Kind: stress.Settled})
+		s.announce(stress.Settled)
 		s.enter(settled)
 	case s.peerSettled:
 		s.enter(finished)
@@ -219,7 +230,7 @@ func (s *supervisor) stop() error {
 	for _, t := range s.tasks {
 		t.stopRequesting()
 	}
-	s.control.notify(stress.Notice{Kind: stress.Stop})
+	s.announce(stress.Stop)
 	s.enter(draining)
 	_, err := s.takeSample()
 	return err
@@ -244,6 +255,7 @@ func (s *supervisor) hear(event controlEvent) error {
 }
 
 func (s *supervisor) hearClosing(cause error) error {
+	s.peerClosed = true
 	switch {
 	case s.phase >= drained && s.peerDrained && s.peerSettled:
 		return nil

@@ -30,6 +30,7 @@ type task struct {
 	monitor bool        // wait for the congestion monitor rather than retry on a timer
 	retry   *time.Timer // fires when a refused send is worth another try
 	batch   []rds.Message
+	notices chan stress.Notice // nil but in the first task of a run with Weft
 
 	mu        sync.Mutex
 	lanes     []lane // in the order of the peer's ports
@@ -125,7 +126,7 @@ func (t *task) handle(batch []rds.Message) error {
 	for i := range batch {
 		m := &batch[i]
 		l := t.laneFrom(m.Addr)
-		if l == nil {
+		if l == nil || m.N < len(l.awaited) && t.takeNotice(m.Buf[:m.N]) {
 			continue
 		}
 		op, slot, err := l.accept(m.Buf[:m.N], m.Cookie, t.shape)

@@ -78,6 +78,28 @@ func TestBothEndsCountTheSameDatagrams(t *testing.T) {
 	}
 }
 
+func TestRunEndsWellWithASilentControlConnection(t *testing.T) {
+	t.Parallel()
+	for _, transfer := range []uint32{0, 4096} {
+		o, passive := startPassive(t, patient)
+		o.Tasks, o.RDMA.Size = 2, transfer
+		run := must(DialStress(t.Context(), o, patient))(t)
+		cutOff := run.control.conn
+		t.Cleanup(func() { _ = cutOff.Close() })
+		near, void := net.Pipe()
+		go func() { _, _ = io.Copy(io.Discard, void) }()
+		run.control = newControl(near)
+		run.control.weft = true
+
+		ctx, stop := context.WithCancel(t.Context())
+		ours := must(run.Run(ctx, func(*StressSample) { stop() }))(t)
+		stop()
+		if theirs := <-passive; theirs.err != nil || theirs.result.Checked != ours.Checked {
+			t.Errorf("-D %d: checked %d here and %d there (%v)", transfer, ours.Checked, theirs.result.Checked, theirs.err)
+		}
+	}
+}
+
 // An oracle plays Oracle's active end, one datagram at a time.
 type oracle struct {
 	*testing.T
