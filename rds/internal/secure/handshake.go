@@ -74,7 +74,7 @@ func (id *Identity) Handshake(ctx context.Context, c net.Conn, dialled bool) (*C
 		}
 		return nil, err
 	case dialled && !conn.wire.in.heard && (errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET)):
-		return nil, fmt.Errorf("the peer hung up on the TLS handshake: it does not use TLS, or does not allow this address (%w)", err)
+		return nil, fmt.Errorf("the peer hung up without answering the TLS handshake; it may have stopped, have no TLS, or not allow this address (%w)", err)
 	case err != nil:
 		return nil, fmt.Errorf("TLS handshake: %w", explainAlert(err))
 	}

@@ -100,7 +100,7 @@ func TestPlainPeerAndTLSPeerCanEachTell(t *testing.T) {
 	ours, theirs := tcpPair(t)
 	check(t, theirs.CloseWrite())
 	_, err := id.Handshake(t.Context(), ours, true)
-	wantError(t, err, "does not use TLS")
+	wantError(t, err, "hung up without answering the TLS handshake; it may have stopped")
 }
 
 func TestContextEndsAHandshake(t *testing.T) {

@@ -172,3 +172,14 @@ func TestLoad(t *testing.T) {
 		t.Errorf("%v does not match fs.ErrNotExist", err)
 	}
 }
+
+func TestLoadSkipsByteOrderMarks(t *testing.T) {
+	files := testcert.NewCA(t).Issue(addrA).Write(t.TempDir(), "a")
+	for _, name := range []string{files.Cert, files.Key, files.CA} {
+		text, err := os.ReadFile(name)
+		check(t, err)
+		check(t, os.WriteFile(name, append([]byte("\uFEFF"), text...), 0o600))
+	}
+	_, err := Load(files.Cert, files.Key, files.CA)
+	check(t, err)
+}

@@ -1,6 +1,7 @@
 package secure
 
 import (
+	"bytes"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
@@ -77,5 +78,6 @@ func readFile(name string) ([]byte, error) {
 	if len(text) > maxFileSize {
 		return nil, fmt.Errorf("it is larger than %d MiB", maxFileSize>>20)
 	}
-	return text, err
+	// Some editors start a file with a byte order mark, and joining files moves it to the middle.
+	return bytes.ReplaceAll(text, []byte("\uFEFF"), nil), err
 }
