@@ -28,6 +28,9 @@ func resolveAddrPort(text string) (netip.AddrPort, error) {
 	if !hasPort(text) {
 		return netip.AddrPort{}, fmt.Errorf("%q has no port; write ADDR:PORT, such as 192.0.2.1:4000 or [2001:db8::1]:4000", text)
 	}
+	if host, _, _ := net.SplitHostPort(text); strings.Contains(host, "/") {
+		return netip.AddrPort{}, fmt.Errorf("%q is not one address; leave out the / and what follows it", host)
+	}
 	addr, err := rds.ResolveAddr(text)
 	if err != nil {
 		return netip.AddrPort{}, err

@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/settings"
 	"github.com/weft-rdma/weft/rds"
 )
@@ -45,9 +46,7 @@ func runNode(cmd *cobra.Command, address string, f *nodeFlags) error {
 	if settings.Text("WEFT_LOG") == "" { // nobody else would hear why a peer was refused
 		config.Logger = newNodeLogger(cmd.ErrOrStderr(), time.Now)
 	}
-	security := "without TLS"
 	if config.TLS != nil {
-		security = "with TLS"
 		files := &renewer{flags: f, host: host, current: &config.TLS.Certificates[0], report: func(text string) { remark(cmd, "%s", escape(text)) }}
 		config.TLS.GetCertificate = files.certificate
 	}
@@ -56,12 +55,24 @@ func runNode(cmd *cobra.Command, address string, f *nodeFlags) error {
 		return err
 	}
 	out, events := cmd.OutOrStdout(), node.PeerEvents(cmd.Context())
-	fmt.Fprintf(out, "node %v is up on TCP port %d, %s, for %s\n", node.Addr(), rds.NodePort, security, cmp.Or(joinItems(f.allow), "all peers"))
+	fmt.Fprintln(out, describeStart(ownNode(node.Addr())))
 	announce(cmd, netip.AddrPortFrom(node.Addr(), rds.NodePort))
 	for event := range events {
 		fmt.Fprintln(out, describeEvent(event))
 	}
 	return node.Close()
+}
+
+// describeStart states the settings that took effect, which may be fewer than were given.
+func describeStart(n inspect.Node) string {
+	security, paths := "without TLS", "no paths to fail over to"
+	if n.TLS {
+		security = "with TLS"
+	}
+	if len(n.Paths) > 0 {
+		paths = "paths " + joinItems(n.Paths)
+	}
+	return fmt.Sprintf("node %v is up on TCP port %d, %s, for %s, with %s", n.Addr, rds.NodePort, security, cmp.Or(joinItems(n.Allow), "all peers"), paths)
 }
 
 func describeEvent(e rds.PeerEvent) string {

@@ -16,6 +16,11 @@ import (
 	"github.com/weft-rdma/weft/internal/inspect"
 )
 
+type infoDocument struct {
+	Processes  []inspect.Process    `json:"processes"`
+	Unanswered []inspect.Unanswered `json:"unanswered"`
+}
+
 func newRDSInfo() *cobra.Command {
 	var asJSON bool
 	var timeout time.Duration
@@ -34,7 +39,8 @@ Linux kernel's RDS are not included.`,
 			defer cancel()
 			processes, unanswered := inspect.Collect(ctx)
 			if asJSON {
-				document := map[string][]inspect.Process{"processes": append([]inspect.Process{}, processes...)}
+				silent, _ := errors.AsType[inspect.UnansweredError](unanswered)
+				document := infoDocument{append([]inspect.Process{}, processes...), append([]inspect.Unanswered{}, silent...)}
 				return errors.Join(unanswered, printJSON(cmd.OutOrStdout(), document))
 			}
 			return errors.Join(unanswered, printTables(cmd.OutOrStdout(), chosenTables(cmd), processes))
@@ -49,7 +55,7 @@ Linux kernel's RDS are not included.`,
 	addForeignFlags(cmd,
 		foreignFlag{name: "ib", shorthand: "I", refusal: noIB},
 		foreignFlag{name: "ib-fields", shorthand: "o", neutral: "none", refusal: noIB},
-		foreignFlag{name: "paths", shorthand: "p", refusal: "a connection uses one path at a time, which -T shows; --nodes shows the spare ones"},
+		foreignFlag{name: "paths", shorthand: "p", refusal: "a connection uses one path at a time, which -T shows; --routes shows the spare ones"},
 		foreignFlag{name: "all-namespaces", shorthand: "N", refusal: "use ip netns exec for each namespace"},
 		foreignFlag{name: "all-families", shorthand: "a"},
 		foreignFlag{name: "verbose", shorthand: "v"},
@@ -57,15 +63,14 @@ Linux kernel's RDS are not included.`,
 	return cmd
 }
 
-// describeOwner returns what rds-info would show of the process that has bound addr, which package rds does not tell.
-func describeOwner(ctx context.Context, addr netip.AddrPort) inspect.RDS {
-	processes, _ := inspect.Collect(ctx) // the others need not answer
-	for _, p := range processes {
-		if slices.ContainsFunc(p.RDS.Sockets, func(s inspect.Socket) bool { return s.Addr == addr }) {
-			return p.RDS
+// ownNode returns what rds-info would show of this process's node at addr, which package rds does not tell.
+func ownNode(addr netip.Addr) inspect.Node {
+	for _, node := range inspect.Self().RDS.Nodes {
+		if node.Addr == addr {
+			return node
 		}
 	}
-	return inspect.RDS{}
+	return inspect.Node{}
 }
 
 func chosenTables(cmd *cobra.Command) []infoTable {

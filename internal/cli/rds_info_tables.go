@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/weft-rdma/weft/internal/inspect"
 )
@@ -21,11 +22,11 @@ type (
 	addRow    func(cells ...any)
 )
 
-// infoTables keeps the order and the titles of rds-tools. Nodes, flows and regions are Weft's own.
+// infoTables keeps the order and the titles of rds-tools. Nodes, routes, flows and regions are Weft's own.
 var infoTables = []infoTable{
 	{
 		"tcp", "T", "show the TCP connections between nodes",
-		"TCP Connections", "LocalAddr LPort RemoteAddr RPort State Peer Connects RemoteNode TLS LastError", perConnection(tcpRow),
+		"TCP Connections", "LocalAddr LPort RemoteAddr RPort State Peer Connects RemoteNode TLS Routes Silent LastError", perConnection(tcpRow),
 	},
 	{
 		"counters", "c", "show the counters, summed over the processes",
@@ -42,6 +43,10 @@ var infoTables = []infoTable{
 	{
 		"nodes", "", "show each process's part in the nodes of its addresses, and their settings",
 		"RDS Nodes", "Addr Role Guests TLS Paths Allow Pid Comm", nodeRows,
+	},
+	{
+		"routes", "", "show every known way to each peer, best first; failing over takes two",
+		"RDS Routes", "LocalNode RemoteNode LocalAddr RemoteAddr InUse", perConnection(routeRows),
 	},
 	{
 		"regions", "", "show the sockets that have memory registered for RDMA",
@@ -168,7 +173,21 @@ func regionRow(_ inspect.Process, s inspect.Socket, add addRow) {
 
 func tcpRow(_ netip.Addr, c inspect.Connection, add addRow) {
 	add(c.Local.Addr(), c.Local.Port(), c.Remote.Addr(), c.Remote.Port(), c.State, cmp.Or(c.Dialect, "-"), c.Connects,
-		c.Peer, yesOrNo(c.TLS), cmp.Or(c.LastError, "-"))
+		c.Peer, yesOrNo(c.TLS), len(c.Routes), silence(c.Silent), cmp.Or(c.LastError, "-"))
+}
+
+func silence(d time.Duration) string {
+	if d == 0 {
+		return "-"
+	}
+	return d.Round(time.Millisecond).String()
+}
+
+func routeRows(node netip.Addr, c inspect.Connection, add addRow) {
+	for _, r := range c.Routes {
+		inUse := c.State == "up" && r.Local == c.Local.Addr() && r.Remote == c.Remote.Addr()
+		add(node, c.Peer, r.Local, r.Remote, yesOrNo(inUse))
+	}
 }
 
 func connectionRow(node netip.Addr, c inspect.Connection, add addRow) {

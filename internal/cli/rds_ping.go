@@ -1,15 +1,18 @@
 package cli
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/netip"
+	"strings"
+	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/perf"
 	"github.com/weft-rdma/weft/rds"
 )
@@ -107,10 +110,12 @@ func (f *pingFlags) pingAll(cmd *cobra.Command) error {
 	out := cmd.OutOrStdout()
 	report := pingReport{From: from.Addr(), To: f.ping.Dst, Pings: []pingOutcome{}}
 	var rtts perf.Histogram
+	var lastErr error
 	for rtt, err := range f.ping.Run(cmd.Context(), conn) {
 		if errors.Is(err, rds.ErrNodeTaken) {
 			return fmt.Errorf("%w; give another local address with -I", err)
 		}
+		lastErr = err
 		if report.Sent++; err == nil {
 			rtts.Record(rtt)
 		}
@@ -127,19 +132,35 @@ func (f *pingFlags) pingAll(cmd *cobra.Command) error {
 		report.print(out)
 	}
 	if report.Received == 0 {
-		return fmt.Errorf("no answer from %v%s; it needs a Weft process such as weft node, or Linux's rds_tcp, on TCP port %d",
-			report.To, lastObstacle(cmd.Context(), conn, report.To), rds.NodePort)
+		return noAnswer(report.To, lastObstacle(report.To, lastErr))
 	}
 	return err
 }
 
-// lastObstacle returns, in brackets, why conn has no connection to peer, if that is known.
-func lastObstacle(ctx context.Context, conn *rds.Conn, peer netip.Addr) string {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second) // Ctrl-C is how most runs end
-	defer cancel()
-	for _, c := range describeOwner(ctx, conn.LocalAddrPort()).Connections {
-		if c.Peer == peer && c.State != "up" && c.LastError != "" {
-			return " (" + c.LastError + ")"
+// noAnswer says what must run at peer only if it may be that nothing does.
+func noAnswer(peer netip.Addr, obstacle string) error {
+	text := "no answer from " + peer.String()
+	if obstacle != "" {
+		text += " (" + obstacle + ")"
+	}
+	if obstacle == "" || strings.Contains(obstacle, syscall.ECONNREFUSED.Error()) {
+		text += fmt.Sprintf("; it needs a Weft process such as weft node, or Linux's rds_tcp, on TCP port %d", rds.NodePort)
+	}
+	return errors.New(text)
+}
+
+// lastObstacle returns why the last ping to peer failed, if more is known than that its time ran out.
+func lastObstacle(peer netip.Addr, lastErr error) string {
+	if op, ok := errors.AsType[*net.OpError](lastErr); ok {
+		return op.Err.Error()
+	}
+	for _, c := range inspect.Self().RDS.Connections {
+		switch {
+		case c.Peer != peer:
+		case c.State == "up":
+			return "though the connection to it is up"
+		default:
+			return c.LastError
 		}
 	}
 	return ""

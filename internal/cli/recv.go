@@ -44,7 +44,7 @@ func runRecv(cmd *cobra.Command, address string, node *nodeFlags, timeout time.D
 	if addr.Port() == 0 && !isLoopbackPeer(cmd) {
 		fmt.Fprintln(cmd.ErrOrStderr(), "listening on", endpoint.Addr())
 	}
-	go warnIfUnreachable(cmd, endpoint.Addr()) // a stopped process would hold it up
+	warnIfUnreachable(cmd, addr.Addr())
 	announce(cmd, endpoint.Addr())
 	signal.Ignore(syscall.SIGPIPE) // live to tell the sender of a closed pipe
 	written, err := transfer.Receive(cmd.Context(), endpoint, os.Stdout)
@@ -63,14 +63,9 @@ func listenForTransfer(addr netip.AddrPort, node *nodeFlags, timeout time.Durati
 	return transfer.Listen(addr, config)
 }
 
-// warnIfUnreachable says so if only this host can send to the socket at addr.
-func warnIfUnreachable(cmd *cobra.Command, addr netip.AddrPort) {
-	if addr.Addr().IsLoopback() {
-		return
-	}
-	for _, node := range describeOwner(cmd.Context(), addr).Nodes {
-		if node.Addr == addr.Addr() && node.Role == "waiting" {
-			remark(cmd, "warning: other hosts cannot reach this port while the kernel or another user has TCP port %d of %v", rds.NodePort, node.Addr)
-		}
+// warnIfUnreachable says so if only this host can send to a socket at addr.
+func warnIfUnreachable(cmd *cobra.Command, addr netip.Addr) {
+	if !addr.IsLoopback() && ownNode(addr).Role == "waiting" {
+		remark(cmd, "warning: other hosts cannot reach this port while the kernel or another user has TCP port %d of %v", rds.NodePort, addr)
 	}
 }
