@@ -40,6 +40,9 @@ func resolveHost(host string) (netip.Addr, error) {
 	if ip, err := netip.ParseAddr(host); err == nil {
 		return ip.Unmap(), nil
 	}
+	if strings.ContainsAny(host, ":/") {
+		return netip.Addr{}, invalid("%q is neither an IP address nor a host name; leave out any port or prefix length", host)
+	}
 	ips, err := net.DefaultResolver.LookupNetIP(context.Background(), "ip", host)
 	if err != nil {
 		return netip.Addr{}, err
