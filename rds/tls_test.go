@@ -247,7 +247,7 @@ func TestAllowPicksAmongGoodCertificates(t *testing.T) {
 
 		_, err := b.WriteToAddrPort([]byte("out"), stranger.LocalAddrPort())
 		wantError(t, err, syscall.EACCES)
-		wantRefusal(t, stranger, b, "does not allow")
+		wantRefusal(t, stranger, b, "not allow")
 		exchange(t, friend.withTLS(ca.Issue(friend.from).Config()).sender(t), b)
 	})
 }

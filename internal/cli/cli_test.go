@@ -55,7 +55,7 @@ func TestInfoTables(t *testing.T) {
 		rows = append(rows, oneLine(line))
 	}
 	for _, want := range []string{
-		flow + "up linux 1 192.0.2.2 no " + escaped,
+		flow + "up linux 1 192.0.2.2 no 0 - " + escaped,
 		"sent 5",
 		"192.0.2.1 4000 0.0.0.0 0 10 20 0 1 7 " + escaped,
 		"192.0.2.1 192.0.2.2 0 6 7 --C-",
