@@ -8,6 +8,8 @@ import (
 	"os"
 	"sync"
 	"time"
+
+	"github.com/weft-rdma/weft/rds"
 )
 
 // A renewer reads a node's certificate files again for each handshake, which
@@ -46,17 +48,19 @@ func (r *renewer) load() (*tls.Certificate, error) {
 			return r.current, nil // a pipe can be read once, and would then block
 		}
 	}
-	next, err := tls.LoadX509KeyPair(certFile, keyFile)
-	if err != nil || next.Leaf.Equal(r.current.Leaf) {
-		return &next, err
+	// As its own authority, the leaf is checked for dates, address and usage alone.
+	loaded, err := rds.LoadTLS(certFile, keyFile, certFile)
+	if err != nil {
+		return nil, err
 	}
-	// As its own root, the leaf is checked for dates, address and usage alone.
-	itself := x509.NewCertPool()
-	itself.AddCert(next.Leaf)
+	next := &loaded.Certificates[0]
+	if next.Leaf.Equal(r.current.Leaf) {
+		return next, nil
+	}
 	for _, usage := range []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth} {
-		if _, err := next.Leaf.Verify(x509.VerifyOptions{Roots: itself, DNSName: r.host.String(), KeyUsages: []x509.ExtKeyUsage{usage}}); err != nil {
+		if _, err := next.Leaf.Verify(x509.VerifyOptions{Roots: loaded.RootCAs, DNSName: r.host.String(), KeyUsages: []x509.ExtKeyUsage{usage}}); err != nil {
 			return nil, err
 		}
 	}
-	return &next, nil
+	return next, nil
 }
