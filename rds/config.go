@@ -97,7 +97,7 @@ func (cfg Config) complete() (Config, error) {
 	cfg.Timeout = min(cmp.Or(cfg.Timeout, defaultTimeout), maxTimeout)
 	sharedMemory, err := settings.SharedMemory()
 	cfg.DisableSharedMemory = cfg.DisableSharedMemory || !sharedMemory
-	direct, directErr := settings.Switch("WEFT_DIRECT", true)
+	direct, directErr := settings.DirectCopy()
 	cfg.DisableDirectCopy = cfg.DisableDirectCopy || !direct
 	if err = cmp.Or(err, directErr); cfg.Logger == nil && err == nil {
 		cfg.Logger, err = settings.Logger()

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"syscall"
 
+	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/rds/internal/flow"
 	"github.com/weft-rdma/weft/rds/internal/node"
 	"github.com/weft-rdma/weft/rds/internal/rdma"
@@ -64,17 +65,9 @@ func deliveryError(r *flow.Report) error {
 	return &DeliveryError{r.Dst, r.NotDelivered, r.InDoubt, r.Cause}
 }
 
-// explained is an error that matches an errno and says more than the errno would.
-type explained struct {
-	errno syscall.Errno
-	text  string
-}
-
-func (e *explained) Error() string { return e.text }
-func (e *explained) Unwrap() error { return e.errno }
-
+// explain returns an error that matches an errno and says more than the errno would.
 func explain(errno syscall.Errno, format string, args ...any) error {
-	return &explained{errno, fmt.Sprintf(format, args...)}
+	return provider.Errorf(errno, format, args...)
 }
 
 func invalid(format string, args ...any) error { return explain(syscall.EINVAL, format, args...) }

@@ -30,6 +30,9 @@ func Switch(name string, unset bool) (bool, error) {
 // SharedMemory reports whether WEFT_SHM allows shared memory, as it does when unset.
 func SharedMemory() (bool, error) { return Switch("WEFT_SHM", true) }
 
+// DirectCopy reports whether WEFT_DIRECT allows copies into other processes, as it does when unset.
+func DirectCopy() (bool, error) { return Switch("WEFT_DIRECT", true) }
+
 // Logger returns the logger that WEFT_LOG asks for, which is silent when it is unset.
 func Logger() (*slog.Logger, error) {
 	value := lookup("WEFT_LOG")

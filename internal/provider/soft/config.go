@@ -23,7 +23,7 @@ type Config struct {
 // complete applies the environment and the defaults, and returns the device's IP address, if it has one.
 func (cfg *Config) complete() (ip netip.Addr, err error) {
 	sharedMemory, shmErr := settings.SharedMemory()
-	direct, directErr := settings.Switch("WEFT_DIRECT", true)
+	direct, directErr := settings.DirectCopy()
 	rfc7306, rfcErr := settings.Switch("WEFT_RFC7306", false)
 	if err := cmp.Or(shmErr, directErr, rfcErr); err != nil {
 		return ip, err

@@ -38,7 +38,6 @@ type Transfer struct {
 	Notify                    Notify
 	Token                     uint64
 
-	begun           bool
 	done            int
 	segment, within int
 }
@@ -150,8 +149,8 @@ func (f *Flow) PutStep(t *Transfer) (last bool) {
 		t.Operands.Put(&operands)
 		r.Payload, h.Len, s.into, s.resultLen = operands[:], 8, t.nextPiece(8), 8
 	}
-	if !t.begun {
-		t.begun, s.first, h.Flags = true, true, wire.StepFirst
+	if t.done == 0 { // only a transfer's sole step can be empty
+		s.first, h.Flags = true, wire.StepFirst
 		steppedTransfers.Add(1)
 	}
 	t.done += int(h.Len)

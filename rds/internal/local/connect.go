@@ -1,7 +1,6 @@
 package local
 
 import (
-	"context"
 	"errors"
 	"net"
 	"syscall"
@@ -15,10 +14,10 @@ import (
 
 // This file is a sender's goroutine, which finds the receiver and then listens for its doorbell.
 
-func (s *sender) run(ctx context.Context) {
+func (s *sender) run() {
 	deadline := clock.Now() + s.Timeout
 	var backoff flow.Backoff
-	for ctx.Err() == nil {
+	for s.ctx.Err() == nil {
 		obstacle := s.connectAndServe()
 		left := deadline - clock.Now()
 		if left <= 0 {
@@ -28,7 +27,7 @@ func (s *sender) run(ctx context.Context) {
 		}
 		select {
 		case <-time.After(min(left, backoff.Next(flow.MaxRetryDelay))):
-		case <-ctx.Done():
+		case <-s.ctx.Done():
 		}
 	}
 }

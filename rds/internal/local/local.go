@@ -73,8 +73,11 @@ func parseHello(hello []byte) (from netip.AddrPort, direct bool, err error) {
 
 // BoundElsewhere reports whether another process has addr bound, or may have.
 func BoundElsewhere(addr netip.AddrPort) bool {
+	if addr.Port() <= wire.ProbePort {
+		return false
+	}
 	cred, err := shm.Holder(name(addr))
-	return addr.Port() > wire.ProbePort && !errors.Is(err, syscall.ECONNREFUSED) && int(cred.Pid) != os.Getpid()
+	return !errors.Is(err, syscall.ECONNREFUSED) && int(cred.Pid) != os.Getpid()
 }
 
 // CheckHolder fails unless a process is the one that has addr bound.

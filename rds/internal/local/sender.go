@@ -58,7 +58,7 @@ func Open(params flow.Params, direct bool, running *sync.WaitGroup) *flow.Flow {
 	s.IsLocal, s.Pace, s.direct.sought = true, pace, !direct
 	s.tidy = clock.StoppedTimer(s.tidyUp)
 	s.ctx, s.cancel = context.WithCancel(context.Background())
-	running.Go(func() { s.run(s.ctx) })
+	running.Go(s.run)
 	return &s.Flow
 }
 

@@ -78,7 +78,8 @@ func Acquire(addr netip.Addr, s Settings) (*Node, error) {
 }
 
 func start(addr netip.Addr, s Settings) (*Node, error) {
-	terms := s.terms()
+	asked := s.terms()
+	terms := asked
 	terms.Incarnation = cmp.Or(relay.Recall(addr), rand.Uint64()|1)
 	if s.Standalone {
 		if err := askToYield(addr, &terms); err != nil {
@@ -93,7 +94,7 @@ func start(addr netip.Addr, s Settings) (*Node, error) {
 		readable: readable, addr: addr, log: s.Log.With("node", addr), users: 1,
 		ports: map[uint16]*inbox.Inbox{}, peers: map[netip.Addr]*peer{}, watchers: map[*watcher]struct{}{},
 		changedPorts: map[uint16]struct{}{}, portChanges: make(chan struct{}, 1),
-		candidacy: candidacy{asked: s.terms(), changed: make(chan struct{})},
+		candidacy: candidacy{asked: asked, changed: make(chan struct{})},
 	}
 	if s.Standalone {
 		n.standalones = 1
@@ -115,9 +116,10 @@ func start(addr netip.Addr, s Settings) (*Node, error) {
 
 // admit checks a further user's settings against those that the node runs with.
 func (n *Node) admit(s Settings) error {
+	asked := s.terms()
 	n.mu.Lock()
 	terms, identity := *n.terms.Load(), n.identity.Load()
-	err := terms.Accept(s.terms())
+	err := terms.Accept(asked)
 	if err == nil && s.TLS != nil && identity != nil && !identity.Same(s.TLS) {
 		err = fmt.Errorf("%w: its TLS checks peers differently; give every socket the same *tls.Config", relay.ErrSettings)
 	}
@@ -125,7 +127,7 @@ func (n *Node) admit(s Settings) error {
 		n.standalones++
 	}
 	if err == nil {
-		n.asked.Add(s.terms())
+		n.asked.Add(asked)
 	}
 	n.mu.Unlock()
 	switch {
