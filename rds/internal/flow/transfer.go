@@ -162,10 +162,11 @@ func (f *Flow) PutStep(t *Transfer) (last bool) {
 	if f.Unsettled++; !t.IsPosted() {
 		f.awaited = s.number + 1
 	}
-	f.transferring = true
-	if f.put(&r); last {
+	// Before the put, during which the receiver may take all of it and close.
+	if f.transferring = true; last {
 		f.endTransfer()
 	}
+	f.put(&r)
 	return last
 }
 
