@@ -46,6 +46,7 @@ func TestACookieArrivesWithItsOwnDatagramOnly(t *testing.T) {
 			check("after WriteBatch, which ignores cookies", err, 0)
 		}
 
+		must(t, a.Flush(within(t, patience))) // the last four fill the send buffer until they are acknowledged
 		_, err = a.TryWriteCookie([]byte("too long"), b.LocalAddrPort(), cookie)
 		must(t, err)
 		if n, _, got, err := b.ReadCookie(make([]byte, 3)); n != 3 || got != cookie || !errors.Is(err, rds.ErrTruncated) {
