@@ -20,6 +20,14 @@ func TestACookieArrivesWithItsOwnDatagramOnly(t *testing.T) {
 		a, b := p.sender(t), p.receiver(t)
 		cookie, err := a.Register(make([]byte, 1), 0)
 		must(t, err)
+
+		// This comes first, since the large datagrams may leave no room for a write that cannot wait.
+		_, err = a.TryWriteCookie([]byte("too long"), b.LocalAddrPort(), cookie)
+		must(t, err)
+		if n, _, got, err := b.ReadCookie(make([]byte, 3)); n != 3 || got != cookie || !errors.Is(err, rds.ErrTruncated) {
+			t.Fatalf("a truncated datagram gave %d bytes, cookie %v and %v", n, got, err)
+		}
+
 		room := []rds.Message{{Buf: make([]byte, rds.MaxDatagram)}}
 		for _, size := range []int{0, 1, 32 << 10, rds.MaxDatagram} {
 			for range 3 {
@@ -44,13 +52,6 @@ func TestACookieArrivesWithItsOwnDatagramOnly(t *testing.T) {
 			check("ReadBatch", err, cookie)
 			_, err = b.ReadBatch(room)
 			check("after WriteBatch, which ignores cookies", err, 0)
-		}
-
-		must(t, a.Flush(within(t, patience))) // the last four fill the send buffer until they are acknowledged
-		_, err = a.TryWriteCookie([]byte("too long"), b.LocalAddrPort(), cookie)
-		must(t, err)
-		if n, _, got, err := b.ReadCookie(make([]byte, 3)); n != 3 || got != cookie || !errors.Is(err, rds.ErrTruncated) {
-			t.Fatalf("a truncated datagram gave %d bytes, cookie %v and %v", n, got, err)
 		}
 	})
 }
