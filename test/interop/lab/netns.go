@@ -22,7 +22,9 @@ func newNamespace(t testing.TB) namespace {
 	t.Helper()
 	needRoot(t)
 	name := fmt.Sprintf("weft-test-%d-%d", os.Getpid(), namespaces.Add(1))
-	remove, err := atExit("ip", "netns", "del", name)
+	// A program's children, such as the ranks of mpirun, do not die with it.
+	const removal = `ip netns pids "$1" | xargs -r kill -KILL 2>/dev/null; ip netns del "$1"`
+	remove, err := atExit("sh", "-c", removal, "sh", name)
 	if err != nil {
 		t.Fatal(err)
 	}
