@@ -81,12 +81,13 @@ func (d *Device) Port(port int) (PortAttr, error) { return d.impl.Port(port) }
 func (d *Device) Counters() Counters { return d.impl.Counters() }
 
 // An Event is something that happened to an object, outside any request.
-// One of QP, CQ and SRQ is set.
+// One of QP, CQ, SRQ and Port is set.
 type Event struct {
 	Kind EventKind
 	QP   *QP
 	CQ   *CQ
 	SRQ  *SRQ
+	Port int
 	Err  error // the cause, if this is a failure
 }
 
@@ -94,7 +95,7 @@ type Event struct {
 // even if ctx has ended. Closing an object discards its events.
 func (d *Device) NextEvent(ctx context.Context) (Event, error) {
 	raw, err := d.impl.NextEvent(ctx)
-	event := Event{Kind: raw.Kind, Err: raw.Err}
+	event := Event{Kind: raw.Kind, Port: raw.Port, Err: raw.Err}
 	event.QP, _ = raw.Owner.(*QP)
 	event.CQ, _ = raw.Owner.(*CQ)
 	event.SRQ, _ = raw.Owner.(*SRQ)

@@ -262,4 +262,6 @@ const (
 	EventSQDrained      = provider.EventSQDrained      // in SQD, nothing is in flight any more
 	EventSRQLimit       = provider.EventSRQLimit       // fewer receives are left than the limit
 	EventLastWQE        = provider.EventLastWQE        // a failed queue pair will take no more from its SRQ
+	EventPortError      = provider.EventPortError      // the port has gone down, which only [Faults] make it do
+	EventPortActive     = provider.EventPortActive     // it is up again
 )

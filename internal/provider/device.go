@@ -132,17 +132,20 @@ const (
 	EventSQDrained                           // in SQD, nothing is in flight any more
 	EventSRQLimit                            // fewer receives are left than the limit
 	EventLastWQE                             // a failed queue pair will take no more from its SRQ
+	EventPortError                           // the port has gone down
+	EventPortActive                          // it is up again
 )
 
 func (k EventKind) String() string {
 	return name(k, "event", "", "CQ overflow", "QP fatal error", "QP invalid request", "QP access error",
-		"communication established", "send queue drained", "SRQ limit reached", "last WQE reached")
+		"communication established", "send queue drained", "SRQ limit reached", "last WQE reached", "port error", "port active")
 }
 
-// An Event concerns the object that was made with Owner.
+// An Event concerns the object that was made with Owner, or else a port.
 type Event struct {
 	Kind  EventKind
 	Owner any
+	Port  int
 	Err   error
 }
 
