@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [interop]
+  build-tags: [interop, dropin]
 
 linters:
   default: standard
@@ -27,6 +27,9 @@ linters:
       require-specific: true
   exclusions:
     presets: [std-error-handling]
+    rules:
+      - path: ^dropin/ # exported functions have their C names
+        text: "var-naming|exported: .* function weft_"
 
 formatters:
   enable: [gofmt, goimports]

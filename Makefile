@@ -1,10 +1,54 @@
 GOLANGCI_LINT = go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 FUZZTIME ?= 30s
 
-.PHONY: build test race lint interop fuzz bench clean
+OUT ?= .
+PREFIX ?= /usr/local
+CFLAGS ?= -O2 -g
+
+LIB = $(OUT)/lib/weft
+SHIMS = $(LIB)/libweft-dropin.so $(LIB)/libibverbs.so.1 $(LIB)/librdmacm.so.1
+HEADERS = $(wildcard dropin/shim/*.h dropin/shim/*/*.h dropin/engine/*.h dropin/internal/*/*.h)
+SHIM_FLAGS = -std=gnu11 -D_GNU_SOURCE -U_FORTIFY_SOURCE -Wall -Wextra -fPIC -fvisibility=hidden -fno-plt
+LINK_SHIM = $(CC) $(CPPFLAGS) $(CFLAGS) $(SHIM_FLAGS) -shared -o $@ $(filter %.c %.so %.so.1,$^) \
+	$(LDFLAGS) -Wl,-soname,$(@F),-rpath,'$$ORIGIN',-z,defs,-z,nodelete $(addprefix -Xlinker --version-script=,$(filter %.map,$^)) -ldl -lpthread
+
+.PHONY: all build dropin engine install test race lint interop fuzz bench clean
+
+all: build dropin
 
 build:
-	CGO_ENABLED=0 go build -o bin/weft ./cmd/weft
+	CGO_ENABLED=0 go build -o $(OUT)/bin/weft ./cmd/weft
+
+dropin: $(SHIMS) engine
+
+# Go has no signal handlers in a C program, so it must not preempt by signal.
+engine: | $(LIB)
+	CGO_ENABLED=1 go build -tags dropin -buildmode=c-shared -ldflags '-X runtime.godebugDefault=asyncpreemptoff=1' \
+		-o $(LIB)/libweft-engine.so ./dropin/engine
+	@rm -f $(LIB)/libweft-engine.h
+
+$(LIB):
+	@printf '#include <%s>\n' infiniband/verbs.h rdma/rdma_cma.h | $(CC) $(CPPFLAGS) -E - >/dev/null || { \
+		echo 'The drop-in needs a C compiler and the headers of rdma-core: apt install gcc libibverbs-dev librdmacm-dev' >&2; \
+		echo '`make build` builds the command alone.' >&2; exit 1; }
+	mkdir -p $@
+
+$(LIB)/libweft-dropin.so: $(wildcard dropin/shim/preload/*.c) $(HEADERS) | $(LIB)
+	$(LINK_SHIM)
+
+$(LIB)/libibverbs.so.1: $(wildcard dropin/shim/ibverbs/*) $(HEADERS) $(LIB)/libweft-dropin.so
+	$(LINK_SHIM)
+	ln -sf $(@F) $(basename $@)
+
+$(LIB)/librdmacm.so.1: $(wildcard dropin/shim/rdmacm/*) $(HEADERS) $(LIB)/libibverbs.so.1 $(LIB)/libweft-dropin.so
+	$(LINK_SHIM)
+	ln -sf $(@F) $(basename $@)
+
+# The libraries have a directory of their own, so they replace none of the system's.
+install: all
+	install -D $(OUT)/bin/weft '$(DESTDIR)$(PREFIX)/bin/weft'
+	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/weft' $(SHIMS) $(LIB)/libweft-engine.so
+	cp -Pf $(LIB)/libibverbs.so $(LIB)/librdmacm.so '$(DESTDIR)$(PREFIX)/lib/weft'
 
 test:
 	go test ./...
@@ -13,7 +57,8 @@ race:
 	go test -race ./...
 
 lint:
-	go vet -tags interop ./...
+	go vet -tags interop,dropin ./...
+	$(CC) $(SHIM_FLAGS) -Werror -fsyntax-only dropin/shim/*/*.c
 	CGO_ENABLED=0 GOARCH=arm64 go vet ./...
 	$(GOLANGCI_LINT) run ./...
 	cd bench && go vet ./... && $(GOLANGCI_LINT) run ./...
@@ -33,4 +78,4 @@ bench:
 	go run -C bench .
 
 clean:
-	rm -rf bin
+	rm -rf bin lib

@@ -1,0 +1,69 @@
+//go:build dropin
+
+// Engine is the Go library that the drop-in's shims load. The Makefile builds it.
+package main
+
+// #include "engine.h"
+import "C"
+
+import (
+	"os"
+	"runtime"
+	"strings"
+	"unsafe"
+
+	"github.com/weft-rdma/weft/dropin/internal/bridge"
+	"github.com/weft-rdma/weft/internal/hosted"
+)
+
+func main() {}
+
+func init() { hosted.Declare(C.WEFT_DESCRIPTOR_MARK) }
+
+// A thread keeps its processor between calls, so each needs one, and the devices'
+// goroutines need some more. How many CPUs there are is the kernel's concern.
+const (
+	spareProcessors = 2
+	maxProcessors   = 256
+)
+
+var mostThreads int // the loader's lock guards it
+
+//export weft_expect_threads
+func weft_expect_threads(count C.int) C.int {
+	if int(count) > mostThreads {
+		mostThreads = int(count)
+		runtime.GOMAXPROCS(min(mostThreads+spareProcessors, maxProcessors))
+	}
+	return 0
+}
+
+// Go knows only the environment that the process started with.
+//
+//export weft_read_environment
+func weft_read_environment(environment **C.char) C.int {
+	current := map[string]string{}
+	for p := environment; p != nil && *p != nil; p = (**C.char)(unsafe.Add(unsafe.Pointer(p), unsafe.Sizeof(*p))) {
+		if name, value, _ := strings.Cut(C.GoString(*p), "="); strings.HasPrefix(name, "WEFT_") {
+			current[name] = value
+		}
+	}
+	for _, entry := range os.Environ() {
+		name, _, _ := strings.Cut(entry, "=")
+		if _, kept := current[name]; !kept && strings.HasPrefix(name, "WEFT_") {
+			_ = os.Unsetenv(name) // cannot fail on Linux
+		}
+	}
+	for name, value := range current {
+		if os.Getenv(name) != value {
+			_ = os.Setenv(name, value) // it came from an environment
+		}
+	}
+	return 0
+}
+
+//export weft_finish
+func weft_finish() C.int {
+	bridge.Exit()
+	return 0
+}

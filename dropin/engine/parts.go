@@ -1,0 +1,8 @@
+//go:build dropin
+
+package main
+
+// Each exports the functions of its own engine.h.
+import (
+	_ "github.com/weft-rdma/weft/dropin/internal/ibv"
+)

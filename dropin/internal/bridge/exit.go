@@ -1,0 +1,29 @@
+package bridge
+
+import (
+	"slices"
+	"sync"
+)
+
+var atExit struct {
+	mu    sync.Mutex
+	steps []func()
+}
+
+// OnExit has step run when the process calls exit or _exit, before those that were
+// registered earlier. The program's other threads are still running then.
+func OnExit(step func()) {
+	atExit.mu.Lock()
+	defer atExit.mu.Unlock()
+	atExit.steps = append(atExit.steps, step)
+}
+
+// Exit runs the steps, once.
+func Exit() {
+	atExit.mu.Lock()
+	defer atExit.mu.Unlock()
+	for _, step := range slices.Backward(atExit.steps) {
+		step()
+	}
+	atExit.steps = nil
+}

@@ -1,0 +1,4 @@
+//go:build dropin
+
+// Package ibv is libibverbs on package verbs: it translates C's structures, and holds no RDMA logic.
+package ibv

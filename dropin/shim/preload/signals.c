@@ -1,0 +1,132 @@
+// A signal that arrives while a thread is in Go would run its handler on a goroutine's
+// stack, which is tiny. So once Go is loaded every handler gets SA_ONSTACK, and every
+// thread that calls Go gets a signal stack as large as an ordinary one.
+
+#include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "../shim.h"
+#include "signals.h"
+
+enum { SIGNAL_STACK_SIZE = 8 << 20 };
+
+static bool handlers_need_stack;
+
+static bool is_handler(const struct sigaction *action)
+{
+	return action->sa_handler != SIG_DFL && action->sa_handler != SIG_IGN;
+}
+
+WEFT_PUBLIC int sigaction(int number, const struct sigaction *action, struct sigaction *old)
+{
+	struct sigaction on_stack;
+
+	if (action && is_handler(action) && __atomic_load_n(&handlers_need_stack, __ATOMIC_SEQ_CST)) {
+		on_stack = *action;
+		on_stack.sa_flags |= SA_ONSTACK;
+		action = &on_stack;
+	}
+	return WEFT_NEXT(sigaction)(number, action, old);
+}
+
+static void move_to_stack(int number)
+{
+	struct sigaction action;
+
+	if (sigaction(number, NULL, &action) == 0 && is_handler(&action) && !(action.sa_flags & SA_ONSTACK))
+		sigaction(number, &action, NULL);
+}
+
+// These reach the kernel by a way of their own. The signal is held until its handler has the flag.
+static sighandler_t install(sighandler_t (*next)(int, sighandler_t), int number, sighandler_t handler)
+{
+	sigset_t all, mask;
+
+	if (!__atomic_load_n(&handlers_need_stack, __ATOMIC_SEQ_CST))
+		return next(number, handler);
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &mask);
+	sighandler_t old = next(number, handler);
+	if (old != SIG_ERR)
+		move_to_stack(number);
+	pthread_sigmask(SIG_SETMASK, &mask, NULL);
+	return old;
+}
+
+#define INSTALLER(name)                                                 \
+	WEFT_PUBLIC sighandler_t name(int number, sighandler_t handler) \
+	{                                                               \
+		return install(WEFT_NEXT(name), number, handler);       \
+	}
+
+sighandler_t bsd_signal(int number, sighandler_t handler);
+
+INSTALLER(signal)
+INSTALLER(bsd_signal)
+INSTALLER(sysv_signal)
+INSTALLER(__sysv_signal)
+
+// A handler may be the first to call these, and dlsym is not safe there.
+__attribute__((constructor)) static void resolve_early(void)
+{
+	sigaction(SIGSEGV, NULL, NULL);
+}
+
+static bool lies_in(void *library, const struct sigaction *action)
+{
+	Dl_info info;
+	void *holder;
+
+	return is_handler(action) && dladdr1((void *)action->sa_handler, &info, &holder, RTLD_DL_LINKMAP) && holder == library;
+}
+
+void *weft_dlopen_go(const char *path)
+{
+	static struct sigaction before[NSIG]; // the loader's lock guards it
+	sigset_t all, mask;
+	void *map;
+
+	__atomic_store_n(&handlers_need_stack, true, __ATOMIC_SEQ_CST);
+	for (int number = 1; number < NSIG; number++) {
+		move_to_stack(number);
+		sigaction(number, NULL, &before[number]);
+	}
+	// Go's threads start with the mask that it finds here.
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &mask);
+	void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+	if (library && dlinfo(library, RTLD_DI_LINKMAP, &map) == 0) {
+		for (int number = 1; number < NSIG; number++) {
+			struct sigaction now;
+
+			if (sigaction(number, NULL, &now) == 0 && lies_in(map, &now))
+				sigaction(number, &before[number], NULL);
+		}
+	}
+	pthread_sigmask(SIG_SETMASK, &mask, NULL);
+	return library;
+}
+
+void *weft_give_signal_stack(void)
+{
+	stack_t stack;
+	size_t guard = getpagesize();
+
+	if (sigaltstack(NULL, &stack) != 0 || !(stack.ss_flags & SS_DISABLE))
+		return NULL;
+	char *memory = mmap(NULL, SIGNAL_STACK_SIZE, PROT_READ | PROT_WRITE,
+			    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
+	if (memory == MAP_FAILED)
+		return NULL; // Go supplies a small one
+	mprotect(memory, guard, PROT_NONE);
+	sigaltstack(&(stack_t){.ss_sp = memory + guard, .ss_size = SIGNAL_STACK_SIZE - guard}, NULL);
+	return memory;
+}
+
+void weft_take_signal_stack(void *memory)
+{
+	// Disabling fails in a thread that exits from a handler, and so stands on this stack.
+	if (memory && sigaltstack(&(stack_t){.ss_flags = SS_DISABLE}, NULL) == 0)
+		munmap(memory, SIGNAL_STACK_SIZE);
+}

@@ -1,0 +1,36 @@
+// Package hosted is how the library behaves as a guest in a C program, under `weft run`.
+// There Go has no signal handlers, callers are threads, and the program may fork.
+package hosted
+
+import (
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+var mark int
+
+// Declare says that this process is such a program. It is called before any other use
+// of the library. Sockets get descriptorMark as their F_SETSIG, which does nothing else
+// without O_ASYNC, so that a forked child can tell them from the program's.
+func Declare(descriptorMark int) { mark = descriptorMark }
+
+// Active reports whether Declare was called.
+func Active() bool { return mark != 0 }
+
+// Mark labels a socket as the library's.
+func Mark(fd int) {
+	if Active() {
+		_, _ = unix.FcntlInt(uintptr(fd), unix.F_SETSIG, mark) // fails only for a closed descriptor
+	}
+}
+
+// MarkConn is Mark for a connection or a listener of package net.
+func MarkConn(c syscall.Conn) {
+	if !Active() {
+		return
+	}
+	if raw, err := c.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { Mark(int(fd)) }) // likewise
+	}
+}
