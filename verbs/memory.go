@@ -60,9 +60,25 @@ func (pd *PD) RegisterAt(buf []byte, addr uint64, access Access) (*MR, error) {
 	if err != nil {
 		return nil, err
 	}
+	return newMR(impl, buf, addr), nil
+}
+
+// Reregister replaces mr, a region of any domain of this device, with one that is as
+// from RegisterAt but keeps the keys, so that peers need not be told. A request that
+// uses them during the call may fail. Errors are those of RegisterAt, which leave mr
+// as it was, and of [MR.Deregister].
+func (pd *PD) Reregister(mr *MR, buf []byte, addr uint64, access Access) (*MR, error) {
+	impl, err := mr.impl.Reregister(pd.impl, buf, addr, access)
+	if err != nil {
+		return nil, err
+	}
+	return newMR(impl, buf, addr), nil
+}
+
+func newMR(impl provider.MR, buf []byte, addr uint64) *MR {
 	mr := &MR{impl: impl, buf: buf, addr: addr}
 	mr.lkey, mr.rkey = impl.Keys()
-	return mr, nil
+	return mr
 }
 
 // Bytes returns the registered memory.

@@ -31,5 +31,9 @@ func (srq *SRQ) Attr() SRQAttr { return srq.impl.Attr() }
 // SetLimit asks for one [EventSRQLimit], when a message leaves fewer than limit receives.
 func (srq *SRQ) SetLimit(limit int) error { return srq.impl.SetLimit(limit) }
 
+// Resize changes how many receives the SRQ holds. It keeps those that are posted, and
+// refuses a size below their number or below the limit.
+func (srq *SRQ) Resize(size int) error { return srq.impl.Resize(size) }
+
 // Close fails with [ErrBusy] while a queue pair uses the SRQ.
 func (srq *SRQ) Close() error { return srq.impl.Close() }

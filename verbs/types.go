@@ -48,6 +48,7 @@ const (
 	OpRead            = provider.OpRead
 	OpFetchAdd        = provider.OpFetchAdd
 	OpCompareSwap     = provider.OpCompareSwap
+	OpAtomicWrite     = provider.OpAtomicWrite     // a Write of 8 aligned bytes, which the peer never sees half done
 	OpLocalInvalidate = provider.OpLocalInvalidate // revokes our own window RKey, of type 2
 
 	// Only in completions.

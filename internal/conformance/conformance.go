@@ -19,7 +19,7 @@ type Target = rig.Target
 type test = func(*rig.T)
 
 // connected holds for queue pairs however they were connected.
-var connected = slices.Concat(transferTests, postingTests, orderTests, faultTests, flushTests, memoryTests,
+var connected = slices.Concat(transferTests, postingTests, orderTests, faultTests, flushTests, memoryTests, reregisterTests,
 	windowTests, cqTests, srqTests, concurrencyTests, []test{randomRequestsMatchAModel})
 
 // byHand sets attributes and states itself, or has no use for a connection.

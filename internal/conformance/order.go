@@ -13,7 +13,7 @@ import (
 var orderTests = []test{
 	aSendArrivesAfterTheWriteBeforeIt, aWriteWaitsForTheSendBeforeIt, aReadSeesTheWriteBeforeIt, aFenceWaitsForReads,
 	aWritesLastByteLandsLastWhileTheTargetSpins, readsBeyondTheLimitWait, aSenderThatOutrunsReceivesWaits,
-	aSendWithNoReceiveBlocksOnlyItsOwnQueue,
+	aSendWithNoReceiveBlocksOnlyItsOwnQueue, anAtomicWriteLandsWholeAfterTheWriteBeforeIt,
 }
 
 var smallAndLarge = []int{8, 5000, 100_000, 2 * mib}
@@ -94,6 +94,29 @@ func aWritesLastByteLandsLastWhileTheTargetSpins(t *rig.T) {
 				dst.Expect(0, want)
 			})
 		}
+	}
+}
+
+func anAtomicWriteLandsWholeAfterTheWriteBeforeIt(t *rig.T) {
+	a, b := t.RC()
+	flag := b.BufferWith(8, verbs.LocalWrite|verbs.RemoteWrite)
+	word := (*atomic.Uint64)(unsafe.Pointer(&flag.Bytes()[0]))
+	for _, size := range smallAndLarge {
+		src, dst, value := a.Buffer(size), b.Buffer(size), a.Buffer(8)
+		write, old := dst.Request(verbs.OpWrite, 0, src.All()), word.Load()
+		write.Flags = verbs.Unsignalled
+		t.Together(func() {
+			a.Post(write)
+			wc := a.Do(flag.Request(verbs.OpAtomicWrite, 0, append(value.Part(0, 3), value.Part(3, 5)...)))
+			t.Want(wc.Op == verbs.OpAtomicWrite, "the completion is of a %v", wc.Op)
+		}, func() {
+			seen := old
+			for ; seen == old && t.Context().Err() == nil; seen = word.Load() {
+				runtime.Gosched()
+			}
+			t.Want(seen == host.Uint64(value.Bytes()), "%#x became %#x, and %x was written", old, seen, value.Bytes())
+			dst.Expect(0, src.Bytes())
+		})
 	}
 }
 

@@ -106,6 +106,8 @@ func aBadRequestAloneIsRefused(t *rig.T) {
 		{"inline", inline(verbs.OpRead, local.Part(0, 8))},
 		{"8", remote.Request(verbs.OpFetchAdd, 0, local.Part(0, 4))},
 		{"8", remote.Request(verbs.OpCompareSwap, 0, nil)},
+		{"8 aligned", remote.Request(verbs.OpAtomicWrite, 0, local.Part(0, 16))},
+		{"8 aligned", remote.Request(verbs.OpAtomicWrite, 4, local.Part(0, 8))},
 		{"receive", verbs.SendWR{Op: verbs.OpRecv}},
 		{"bind", verbs.SendWR{Op: verbs.OpBind}},
 		{"200", verbs.SendWR{Op: 200}},

@@ -10,6 +10,7 @@ import (
 
 var srqTests = []test{
 	queuePairsShareAReceiveQueue, anSRQRaisesItsLimitEventOnce, aFailedQueuePairLeavesItsSRQToOthers, anSRQRefusesWhatDoesNotFit,
+	aResizedSRQKeepsItsReceives,
 }
 
 // sharing connects senders to receivers that have one SRQ, in a domain other than theirs.
@@ -99,4 +100,40 @@ func anSRQRefusesWhatDoesNotFit(t *rig.T) {
 	wantRefusal(t, srq.PostRecv(make([]verbs.RecvWR, attr.WR+1)...), attr.WR, verbs.ErrQueueFull)
 	t.WantError(srq.SetLimit(attr.WR+1), syscall.EINVAL, "limit")
 	t.WantError(srq.SetLimit(-1), syscall.EINVAL, "limit")
+}
+
+func aResizedSRQKeepsItsReceives(t *rig.T) {
+	srq, owner, senders, receivers := sharing(t, 1)
+	var buffers []*rig.Buffer
+	post := func(count int) {
+		for range count {
+			dst := owner.Buffer(100)
+			t.Must(srq.PostRecv(verbs.RecvWR{ID: uint64(len(buffers)), SGL: slices.Concat(dst.Part(0, 30), dst.Part(30, 70))}))
+			buffers = append(buffers, dst)
+		}
+	}
+	consume := func(first, end uint64) {
+		for id := first; id < end; id++ {
+			src := senders[0].Buffer(100)
+			senders[0].Do(verbs.SendWR{SGL: src.All()})
+			receivers[0].Received(id)
+			buffers[id].Expect(0, src.Bytes())
+		}
+	}
+	post(8)
+	consume(0, 5)
+	post(5) // round the end of the ring
+	t.WantError(srq.Resize(7), syscall.EINVAL, "holds 8")
+	t.WantError(srq.Resize(owner.Device.Attr().MaxWR+1), syscall.EINVAL, "WR")
+	t.Must(srq.Resize(20))
+	post(12)
+	consume(5, 22)
+
+	t.Must(srq.SetLimit(4))
+	t.WantError(srq.Resize(3), syscall.EINVAL, "limit")
+	t.Must(srq.SetLimit(0))
+	t.Must(srq.Resize(3))
+	t.Want(srq.Attr() == verbs.SRQAttr{WR: 3, SGE: 2}, "the attributes are %+v", srq.Attr())
+	wantRefusal(t, srq.PostRecv(verbs.RecvWR{}), 0, verbs.ErrQueueFull)
+	consume(22, 25)
 }

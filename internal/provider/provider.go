@@ -30,6 +30,7 @@ type PD interface {
 // An MR is a memory region.
 type MR interface {
 	Keys() (lkey, rkey uint32)
+	Reregister(pd PD, buf []byte, addr uint64, access Access) (MR, error)
 	Deregister() error
 }
 
@@ -61,6 +62,7 @@ type SRQ interface {
 	PostRecv(list []RecvWR) (posted int, err error)
 	Attr() SRQAttr
 	SetLimit(limit int) error
+	Resize(size int) error
 	Close() error
 }
 

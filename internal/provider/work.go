@@ -27,6 +27,7 @@ const (
 	OpRead
 	OpFetchAdd
 	OpCompareSwap
+	OpAtomicWrite
 	OpLocalInvalidate
 	OpBind
 	OpRecv
@@ -35,7 +36,7 @@ const (
 
 func (o Opcode) String() string {
 	return name(o, "opcode", "Send", "Send with immediate", "Send with Invalidate", "Write", "Write with immediate",
-		"Read", "fetch-add", "compare-swap", "local invalidate", "window bind", "receive", "receive of a Write with immediate")
+		"Read", "fetch-add", "compare-swap", "atomic Write", "local invalidate", "window bind", "receive", "receive of a Write with immediate")
 }
 
 // SendFlags change how a request is done.

@@ -61,6 +61,14 @@ func (t *Table) Add(r *Region) bool {
 	}
 }
 
+// Replace gives next the key and the place of r.
+func (t *Table) Replace(r, next *Region) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	next.Key = r.Key
+	slotOf(*t.slots.Load(), r.Key).Store(next)
+}
+
 // Remove undoes Add.
 func (t *Table) Remove(r *Region) {
 	t.mu.Lock()

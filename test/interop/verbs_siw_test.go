@@ -187,7 +187,7 @@ func TestSiwIsSparedWhatItLacks(t *testing.T) {
 		if server.IsWeft {
 			weft, siw = server, client
 		}
-		for _, op := range []verbs.Opcode{verbs.OpFetchAdd, verbs.OpCompareSwap, verbs.OpSendImm, verbs.OpWriteImm} {
+		for _, op := range []verbs.Opcode{verbs.OpFetchAdd, verbs.OpCompareSwap, verbs.OpSendImm, verbs.OpWriteImm, verbs.OpAtomicWrite} {
 			err := weft.TryPost(request{Op: op, Len: 8, Remote: siw.Region})
 			if err == nil || !strings.Contains(err.Error(), "not Weft") {
 				t.Errorf("posting a %v gave %v, want an error which says that the peer is not Weft", op, err)

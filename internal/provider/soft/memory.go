@@ -47,11 +47,25 @@ type memoryRegion struct {
 	region.Region
 	place region.Placement
 
-	mu   sync.Mutex // held throughout Deregister
+	mu   sync.Mutex // held throughout Deregister and Reregister
 	gone bool
 }
 
 func (p *pd) Register(buf []byte, addr uint64, access provider.Access) (provider.MR, error) {
+	m, err := p.newRegion(buf, addr, access)
+	if err != nil {
+		return nil, err
+	}
+	if err := p.device.addKey(&m.Region); err != nil {
+		m.discard()
+		return nil, err
+	}
+	m.publish()
+	return m, nil
+}
+
+// newRegion returns a region that has no key yet.
+func (p *pd) newRegion(buf []byte, addr uint64, access provider.Access) (*memoryRegion, error) {
 	const known = provider.LocalWrite | provider.RemoteAccess | provider.WindowBind
 	switch {
 	case access&^known != 0:
@@ -61,15 +75,11 @@ func (p *pd) Register(buf []byte, addr uint64, access provider.Access) (provider
 	case addr+uint64(len(buf)) < addr:
 		return nil, invalid("a region of %d bytes at address %#x would pass the end of the address space", len(buf), addr)
 	}
-	d := p.device
 	m := &memoryRegion{place: region.Hold(buf)}
 	m.View = region.View{Mem: buf, Addr: addr, Access: access, Domain: p.domain}
 	if err := m.enter(p); err != nil {
 		m.place.Release()
 		return nil, err
-	}
-	if d.board != nil && access&provider.RemoteAccess != 0 {
-		d.board.Publish(&m.Region, m.place)
 	}
 	return m, nil
 }
@@ -80,18 +90,27 @@ func (m *memoryRegion) enter(p *pd) error {
 			return fmt.Errorf("verbs: register: %w", err)
 		}
 	}
-	return p.addKey(&m.object, kindMR, &m.Region)
+	return p.device.open(&m.object, kindMR, &p.object)
 }
 
-func (p *pd) addKey(o *object, k kind, r *region.Region) error {
-	if err := p.device.open(o, k, &p.object); err != nil {
-		return err
-	}
-	if !p.device.regions.Add(r) {
-		_ = o.close() // nothing can be using it
+// discard undoes newRegion.
+func (m *memoryRegion) discard() {
+	m.place.Release()
+	m.gone = true
+	m.finishClose()
+}
+
+func (d *device) addKey(r *region.Region) error {
+	if !d.regions.Add(r) {
 		return full("the device has its limit of %d regions and windows", region.MaxKeys)
 	}
 	return nil
+}
+
+func (m *memoryRegion) publish() {
+	if board := m.device.board; board != nil && m.Access&provider.RemoteAccess != 0 {
+		board.Publish(&m.Region, m.place)
+	}
 }
 
 func (m *memoryRegion) Keys() (lkey, rkey uint32) { return m.Key, m.Key }
@@ -99,6 +118,38 @@ func (m *memoryRegion) Keys() (lkey, rkey uint32) { return m.Key, m.Key }
 func (m *memoryRegion) Deregister() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if err := m.withdraw("deregister"); err != nil {
+		return err
+	}
+	m.device.regions.Remove(&m.Region)
+	m.discard()
+	return nil
+}
+
+// Reregister makes another region rather than change this one, whose fields are read with no lock.
+func (m *memoryRegion) Reregister(domain provider.PD, buf []byte, addr uint64, access provider.Access) (provider.MR, error) {
+	p, ok := domain.(*pd)
+	if !ok || p.device != m.device {
+		return nil, invalid("the PD belongs to another opened device")
+	}
+	next, err := p.newRegion(buf, addr, access)
+	if err != nil {
+		return nil, err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err := m.withdraw("reregister"); err != nil {
+		next.discard()
+		return nil, err
+	}
+	m.device.regions.Replace(&m.Region, &next.Region)
+	m.discard()
+	next.publish()
+	return next, nil
+}
+
+// withdraw closes the region, and waits until nobody touches its memory. It needs mu.
+func (m *memoryRegion) withdraw(call string) error {
 	// One that is closed and not gone is waiting for a stopped peer.
 	if err := m.beginClose(); err != nil && (m.gone || !errors.Is(err, net.ErrClosed)) {
 		return err
@@ -107,13 +158,9 @@ func (m *memoryRegion) Deregister() error {
 	d.awaitGroups(m.Revoke())
 	if d.board != nil {
 		if err := d.board.Withdraw(&m.Region, d.hub.Drain); err != nil {
-			return fmt.Errorf("verbs: deregister: %w; keep the memory, and try again", err)
+			return fmt.Errorf("verbs: %s: %w; keep the memory, and try again", call, err)
 		}
 	}
-	d.regions.Remove(&m.Region)
-	m.place.Release()
-	m.gone = true
-	m.finishClose()
 	return nil
 }
 

@@ -47,6 +47,15 @@ func (r *recvQueue) first() (*recvWQE, *sge) {
 	return &r.wqes[i], &r.sges[i*r.maxSGE]
 }
 
+// moveFirst moves the oldest receive to a queue that has room for it.
+func (r *recvQueue) moveFirst(to *recvQueue) {
+	w, list := r.at(r.head)
+	i := to.tail & uint32(len(to.wqes)-1)
+	to.wqes[i] = *w
+	copy(to.sges[i*to.maxSGE:], list)
+	r.head, to.tail = r.head+1, to.tail+1
+}
+
 // storeList copies the buffers that are not empty, and returns their number and total length.
 func storeList(dst []sge, list []provider.SGE) (count uint32, total uint64) {
 	for i := range list {
@@ -139,11 +148,7 @@ func (s *srq) lend(q *qp, retried bool) bool {
 		s.mu.Unlock()
 		return false
 	}
-	w, list := s.queue.at(s.queue.head)
-	q.rq.wqes[0] = *w
-	copy(q.rq.sges, list)
-	q.rq.tail++
-	s.queue.head++
+	s.queue.moveFirst(&q.rq)
 	low := s.queue.len() < s.limit
 	if low {
 		s.limit = 0
@@ -172,6 +177,28 @@ func (s *srq) SetLimit(limit int) error {
 		s.limit = limit
 	}
 	return err
+}
+
+func (s *srq) Resize(size int) error {
+	if err := inRange("WR", size, 1, maxWR); err != nil {
+		return err
+	}
+	next := newRecvQueue(size, s.Attr().SGE) // not under a lock that others spin on
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.shut:
+		return errClosed("SRQ")
+	case size < s.queue.len():
+		return invalid("the SRQ holds %d receives, which a size of %d would lose", s.queue.len(), size)
+	case size < s.limit:
+		return invalid("a size of %d is below the SRQ's limit, %d", size, s.limit)
+	}
+	for s.queue.len() > 0 {
+		s.queue.moveFirst(&next)
+	}
+	s.queue = next
+	return nil
 }
 
 func (s *srq) Close() error {

@@ -25,6 +25,7 @@ var opcodes = [...]struct {
 	provider.OpRead:            {packet: link.Read, need: provider.RemoteRead, answered: true, direct: true},
 	provider.OpFetchAdd:        {packet: link.FetchAdd, need: provider.RemoteAtomic, answered: true, direct: true},
 	provider.OpCompareSwap:     {packet: link.CompareSwap, need: provider.RemoteAtomic, answered: true, direct: true},
+	provider.OpAtomicWrite:     {packet: link.Write, need: provider.RemoteWrite}, // not direct: a copy by the kernel may tear
 	provider.OpLocalInvalidate: {lastType: provider.UC},
 	provider.OpBind:            {lastType: provider.UC},
 }

@@ -217,9 +217,11 @@ func (q *qp) admitSpecial(wr *provider.SendWR, w *sendWQE) error {
 		return invalid("request %d: a %v cannot be inline", wr.ID, wr.Op)
 	case isAtomic && w.length != 8:
 		return invalid("request %d: a %v needs 8 bytes for the old value, and has %d", wr.ID, wr.Op, w.length)
+	case wr.Op == provider.OpAtomicWrite && (w.length != 8 || w.addr%8 != 0):
+		return invalid("request %d: an %v takes 8 aligned bytes, not %d at %#x", wr.ID, wr.Op, w.length, w.addr)
 	case info.answered && q.attr.ORD == 0 && q.attr.State != provider.StateError:
 		return invalid("request %d: the ORD of %v is 0, so it cannot post a %v", wr.ID, q, wr.Op)
-	case foreign && wr.Op == provider.OpSendImm:
+	case foreign && (wr.Op == provider.OpSendImm || wr.Op == provider.OpAtomicWrite):
 		return unsupported("%v: the peer is not Weft, and iWARP has no %v", q, wr.Op)
 	case foreign && (isAtomic || wr.Op == provider.OpWriteImm) && !q.traits.RFC7306:
 		return unsupported("%v: the peer is not Weft, and may lack %v; if it has RFC 7306, set WEFT_RFC7306=on", q, wr.Op)

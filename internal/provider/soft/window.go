@@ -32,7 +32,11 @@ func (p *pd) NewMW(t provider.MWType) (provider.MW, error) {
 	}
 	w := &window{domain: p.domain, typ: t}
 	w.entry.Window = w
-	if err := p.addKey(&w.object, kindMW, &w.entry); err != nil {
+	if err := p.device.open(&w.object, kindMW, &p.object); err != nil {
+		return nil, err
+	}
+	if err := p.device.addKey(&w.entry); err != nil {
+		w.finishClose()
 		return nil, err
 	}
 	w.lastKey.Store(w.entry.Key)
