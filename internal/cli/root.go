@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/weft-rdma/weft/internal/inventory"
+	"github.com/weft-rdma/weft/internal/launch"
 )
 
 // A group is a heading of the help and its commands.
@@ -27,6 +28,7 @@ type group struct {
 
 func newGroups() []group {
 	return []group{
+		{"Unmodified programs", []*cobra.Command{newRun(), newEnv()}, false},
 		{"Devices", newDeviceTools(os.DirFS(inventory.SysfsDir)), true},
 		{"RDMA connectivity", append(newPingpongs(), newRping()), true},
 		{"RDMA performance", newPerftestTools(), true},
@@ -45,6 +47,7 @@ kernel module or root. It uses shared memory within a host, and iWARP or RDS on
 TCP between hosts. The tools that have OFED's names take the originals' flags,
 and also run through a link with that name.`,
 		Example: `  weft ibv_devinfo                    # describe the devices
+  weft run mpirun -n 2 ./app          # give any program an RDMA device
   weft ib_write_bw --loopback         # measure RDMA on this machine
   weft rping -s                       # on one host
   weft rping -c -a 192.0.2.1 -C 3 -v  # on another
@@ -89,6 +92,9 @@ func Main(args []string) int {
 	cmd, err := root.ExecuteC()
 	if err != nil {
 		printError(cmd, errors.Join(err, ensureJSON(cmd, err)))
+		if notStarted, ok := errors.AsType[*launch.StartError](err); ok {
+			return notStarted.ExitStatus()
+		}
 		return 1
 	}
 	return 0

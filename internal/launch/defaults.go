@@ -1,0 +1,61 @@
+package launch
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+const mcaPrefix = "OMPI_MCA_"
+
+// defaults make other software choose the device. Each yields to the user's own setting.
+//
+// The two lists that exclude "weft", a component that does not exist, can be told from a user's.
+// By them dropin/shim/preload/mpi.c sees a BTL chosen later, as by mpirun --mca, and turns UCX off.
+var defaults = []Variable{
+	// Debian's configuration excludes UCX, and UCX's PML yields unless the adapter is Mellanox's.
+	{mcaPrefix + "pml", "^weft"},
+	{mcaPrefix + "opal_common_ucx_tls", "any"},
+	{mcaPrefix + "opal_common_ucx_devices", "any"},
+	{"UCX_TLS", "rc_verbs,ud_verbs,self"},
+
+	// For pml=ob1, and for an Open MPI built without UCX: this leaves openib and self.
+	{mcaPrefix + "btl", "^weft,vader,sm,smcuda,tcp,uct,ofi,usnic"},
+	{mcaPrefix + "btl_openib_allow_ib", "1"},
+	{mcaPrefix + "btl_openib_warn_no_device_params_found", "0"},
+
+	// AddressSanitizer otherwise refuses to start behind a preloaded library.
+	{"ASAN_OPTIONS", "verify_asan_link_order=0"},
+}
+
+// defaultVariables leaves out what the user has set, in the environment or among Open MPI's parameters.
+// It keeps what an outer weft run has set, so that weft env prints the same there.
+func defaultVariables(lookupEnv func(string) (string, bool), parameters []string) []Variable {
+	return slices.DeleteFunc(slices.Clone(defaults), func(v Variable) bool {
+		if value, isSet := lookupEnv(v.Name); isSet {
+			return value != v.Value
+		}
+		return slices.Contains(parameters, strings.TrimPrefix(v.Name, mcaPrefix))
+	})
+}
+
+// userMCAParameters names what the user's file for Open MPI sets, which the environment would override.
+func userMCAParameters() []string {
+	home, err := os.UserHomeDir()
+	if err != nil {
+		return nil
+	}
+	text, _ := os.ReadFile(filepath.Join(home, ".openmpi", "mca-params.conf")) // few users have one
+	return parseMCAParameters(string(text))
+}
+
+func parseMCAParameters(text string) (names []string) {
+	for line := range strings.Lines(text) {
+		line, _, _ = strings.Cut(line, "#")
+		if name, _, isSetting := strings.Cut(line, "="); isSetting {
+			names = append(names, strings.TrimSpace(name))
+		}
+	}
+	return names
+}
