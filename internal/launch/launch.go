@@ -12,11 +12,12 @@ import (
 
 	"github.com/weft-rdma/weft/internal/inventory"
 	"github.com/weft-rdma/weft/internal/sysfs"
+	"github.com/weft-rdma/weft/verbs"
 )
 
 // Options are what the command line adds to the environment.
 type Options struct {
-	Faults []string    // added to those of WEFT_FAULT
+	Faults []string    // together they replace WEFT_FAULT
 	Warn   func(error) // is told what will not work, though the program can start
 }
 
@@ -46,7 +47,11 @@ func Prepare(options Options) (*Plan, error) {
 	}
 	plan := &Plan{warn: options.Warn, Variables: loaderVariables(libraryDir, os.Getenv)}
 	if len(options.Faults) > 0 {
-		plan.Variables = append(plan.Variables, Variable{"WEFT_FAULT", strings.Join(options.Faults, ",")})
+		spec := strings.Join(options.Faults, ",")
+		if _, err := verbs.ParseFaults(spec); err != nil {
+			return nil, fmt.Errorf("--fault: %w", err)
+		}
+		plan.Variables = append(plan.Variables, Variable{"WEFT_FAULT", spec})
 	}
 	plan.addSysfs(devices[0])
 	plan.Variables = append(plan.Variables, defaultVariables(os.LookupEnv, userMCAParameters())...)
