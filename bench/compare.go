@@ -24,8 +24,15 @@ type comparison struct {
 	pairs            int
 	peer             int     // the fastest one's index in a round
 	ours, theirs     float64 // medians
-	ratio, low, high float64 // the median and the extremes of the pairs' ratios
+	ratio, low, high float64 // the median and the extremes of the pairs' ratios, or of another contrast
 }
+
+// A contrast sets Weft's figure against a peer's.
+type contrast func(ours, theirs float64) float64
+
+func ratio(ours, theirs float64) float64 { return ours / theirs }
+
+func excessNanoseconds(ours, theirs float64) float64 { return (ours - theirs) * 1e9 }
 
 // runners returns Weft, then every build of the row's peers.
 func (h *harness) runners(ctx context.Context, r row) ([]runner, error) {
@@ -105,7 +112,7 @@ func collectAt(ctx context.Context, d distance, want int, run func(n int) (round
 	return kept, nil
 }
 
-func (h *harness) compare(ctx context.Context, rs []runner) (comparison, error) {
+func (h *harness) compare(ctx context.Context, rs []runner, against contrast) (comparison, error) {
 	run := func(n int) (round, error) {
 		r := make(round, len(rs))
 		for _, i := range order(len(rs), n) {
@@ -133,7 +140,7 @@ func (h *harness) compare(ctx context.Context, rs []runner) (comparison, error) 
 	if err != nil {
 		return comparison{}, err
 	}
-	c := summarize(rounds, rs[0].job.Work == latency)
+	c := summarize(rounds, rs[0].job.Work == latency, against)
 	c.distance = d
 	return c, nil
 }
@@ -154,7 +161,7 @@ func order(runners, n int) []int {
 
 // summarize compares Weft with the peer whose median is best. Taking each
 // round's best instead would set Weft against the luckiest of several runs.
-func summarize(rounds []round, lowerIsBetter bool) comparison {
+func summarize(rounds []round, lowerIsBetter bool, against contrast) comparison {
 	each := func(f func(round) float64) []float64 {
 		vs := make([]float64, len(rounds))
 		for i, r := range rounds {
@@ -169,7 +176,7 @@ func summarize(rounds []round, lowerIsBetter bool) comparison {
 			c.peer, c.theirs = i, m
 		}
 	}
-	ratios := each(func(r round) float64 { return r[0] / r[c.peer] })
+	ratios := each(func(r round) float64 { return against(r[0], r[c.peer]) })
 	c.ratio, c.low, c.high = median(ratios), slices.Min(ratios), slices.Max(ratios)
 	return c
 }

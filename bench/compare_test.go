@@ -9,19 +9,26 @@ import (
 
 func TestSummarizeTakesTheMedianOfRatios(t *testing.T) {
 	// The ratio of the medians would be 20/10.
-	got := summarize([]round{{10, 10}, {20, 5}, {30, 20}}, false)
+	got := summarize([]round{{10, 10}, {20, 5}, {30, 20}}, false, ratio)
 	want := comparison{pairs: 3, peer: 1, ours: 20, theirs: 10, ratio: 1.5, low: 1, high: 4}
 	if got != want {
 		t.Errorf("got %+v, want %+v", got, want)
 	}
 }
 
+func TestSummarizeTakesTheMedianOfExcesses(t *testing.T) {
+	// The medians differ by 2 s.
+	if c := summarize([]round{{2, 1}, {4, 5}, {9, 2}}, true, excessNanoseconds); c.ratio != 1e9 || c.low != -1e9 || c.high != 7e9 {
+		t.Errorf("got %+v, want 1 s, from -1 to 7", c)
+	}
+}
+
 func TestSummarizePicksOnePeerForTheRow(t *testing.T) {
 	rounds := []round{{8, 2, 4}, {8, 100, 4}, {8, 2, 4}}
-	if c := summarize(rounds, false); c.peer != 2 || c.low != 2 {
+	if c := summarize(rounds, false, ratio); c.peer != 2 || c.low != 2 {
 		t.Errorf("rate: got %+v, want peer 2 in every pair, despite peer 1's lucky run", c)
 	}
-	if c := summarize(rounds, true); c.peer != 1 || c.ratio != 4 {
+	if c := summarize(rounds, true, ratio); c.peer != 1 || c.ratio != 4 {
 		t.Errorf("latency: got %+v, want peer 1 and ratio 4", c)
 	}
 }

@@ -24,6 +24,15 @@ var finders = map[string]finder{
 	"grpc-unary":  builtIn("grpc-unary", grpcUnaryName),
 	"ucx":         findUCX,
 	"zeromq":      findZeroMQ,
+	"calls-c":     findCCalls,
+	"calls-go":    findGoCalls,
+	"perftest":    findPerftest,
+	"guest-weft":  findGuestWeft,
+	"guest-siw":   findInGuest(siw),
+	"guest-rxe":   findInGuest(rxe),
+	"mpi-ucx":     findNetPIPE(mpiOnUCX),
+	"mpi-openib":  findNetPIPE(mpiOnOpenIB),
+	"mpi-tcp":     findNetPIPE(mpiOnTCP),
 }
 
 // parties holds the contenders written in Go.
@@ -55,6 +64,8 @@ func checkContender(name string, j job) error {
 		{"-tls", j.TLS, []string{"weft", "cookie", "grpc", "grpc-stream", "grpc-unary"}},
 		{"-attached", j.Attached != "", []string{"weft", "cookie"}},
 		{"-keep", j.Verbs.Keep, []string{"cookie"}},
+		{"-call", j.Call != "", []string{"calls-c", "calls-go"}},
+		{"-peak", j.Peak, []string{"mpi-ucx", "mpi-openib", "mpi-tcp"}},
 	} {
 		if setting.isSet && !slices.Contains(setting.takenBy, name) {
 			return fmt.Errorf("%s does not take %s; use it with %s", name, setting.flag, strings.Join(setting.takenBy, ", "))

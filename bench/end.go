@@ -23,6 +23,7 @@ func isChild() bool { return len(os.Args) == 4 && os.Args[1] == childArg }
 
 // roles are the things a child can be, by the name that follows childArg.
 var roles = map[string]func(spec) error{
+	"calls": runCalls,
 	"end":   runEnd,
 	"hub":   runHub,
 	"peers": runPeers,

@@ -27,12 +27,14 @@ type harness struct {
 	cpus     [2]int        // the sender's and the receiver's
 	allowed  []int         // every CPU that the harness may use
 	ucx      []string      // builds of ucx_perftest besides the one on PATH
+	dropIn   string        // where the drop-in is built; empty until it is
 	profiles string        // directory for Weft's CPU profiles, or empty
 	verbose  bool
 
 	tmp       string // removed on exit
 	found     map[string][]contender
 	authority *testcert.CA // nil until a job has TLS
+	guest     *guest       // nil until a job runs there
 	hosts     int          // addresses handed out
 	label     string       // of the current row
 	runs      int          // profiles written for it
@@ -69,6 +71,9 @@ func (h *harness) complete(j job) job {
 	j.Duration = h.duration
 	if j.Layout == crowded {
 		j.Duration *= 3 // each process needs many time slices
+	}
+	if j.Peak {
+		j.Duration *= 5 // the sizes share it
 	}
 	return j
 }

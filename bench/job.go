@@ -68,6 +68,8 @@ type job struct {
 	TLS       bool          // mutual TLS 1.3
 	Duration  time.Duration // of the measured part; set by the harness
 	Verbs     verbsJob
+	Call      call // the verbs call to time, in place of any traffic between two ends
+	Peak      bool // the best bandwidth at any size up to Size, counted in messages of Size
 }
 
 // setUp is how long the idle peers may take to connect.
@@ -93,7 +95,7 @@ func (j job) check() error {
 	case j.IdlePeers < 0 || j.IdlePeers > maxIdlePeers:
 		return fmt.Errorf("%d idle peers; use 0 to %d", j.IdlePeers, maxIdlePeers)
 	}
-	return errors.Join(j.checkNode(), j.checkVerbs())
+	return errors.Join(j.checkNode(), j.checkVerbs(), j.Call.check())
 }
 
 func (j job) checkNode() error {
@@ -114,7 +116,7 @@ const maxIdlePeers = 10000
 
 // A sample is the outcome of one run.
 type sample struct {
-	// figure is seconds per half round trip (or per Read or atomic) for latency, else messages per second.
+	// figure is seconds per half round trip (or per Read, atomic or Call) for latency, else messages per second.
 	figure float64
 	// allocs is heap allocations per message, both ends together (Go contenders only).
 	allocs float64
@@ -123,7 +125,7 @@ type sample struct {
 // format prints a figure in the unit that suits the job.
 func (j job) format(figure float64) string {
 	switch {
-	case j.Work == latency && figure < 1e-6:
+	case j.Call != "", j.Work == latency && figure < 1e-6:
 		return digits(figure*1e9) + " ns"
 	case j.Work == latency:
 		return digits(figure*1e6) + " µs"

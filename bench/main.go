@@ -34,6 +34,7 @@ func main() {
 type options struct {
 	rows, one string
 	list      bool
+	guest     bool
 	job       job // for one
 }
 
@@ -41,6 +42,7 @@ func parseFlags(h *harness) (options, error) {
 	var o options
 	flag.StringVar(&o.rows, "rows", "", "run only the rows whose id matches this `regexp`")
 	flag.BoolVar(&o.list, "list", false, "list the rows' ids and run nothing")
+	flag.BoolVar(&o.guest, "guest", false, "include the rows that run in the lab's guest, which needs root")
 	flag.IntVar(&h.pairs, "pairs", 5, "back-to-back pairs for each row; with -one, runs")
 	flag.DurationVar(&h.duration, "duration", 300*time.Millisecond, "length of a run, after a warm-up of a tenth of it")
 	flag.DurationVar(&h.quiet, "quiet", 5*time.Second, "silence before idle cost is measured")
@@ -56,6 +58,7 @@ func parseFlags(h *harness) (options, error) {
 	free := flag.Bool("unpinned", false, "let the kernel place the processes, as it does a user's programs")
 	cpus := flag.String("cpus", "", "the sender's and the receiver's CPU, as `A,B` (default the first two)")
 	ucx := flag.String("ucx", os.Getenv("BENCH_UCX"), "colon-separated `paths` of more ucx_perftest builds; also $BENCH_UCX")
+	flag.StringVar(&h.dropIn, "dropin", os.Getenv("BENCH_DROPIN"), "the `directory` with a built drop-in's bin and lib; also $BENCH_DROPIN (default: build one)")
 
 	flag.StringVar(&o.one, "one", "", "run this `contender` alone: "+contenderNames())
 	flag.StringVar((*string)(&o.job.Transport), "transport", string(shm), "with -one: shm or tcp (net and grpc always use TCP)")
@@ -64,13 +67,15 @@ func parseFlags(h *harness) (options, error) {
 	flag.StringVar((*string)(&o.job.Layout), "layout", "", "with -one: pinned, unpinned, onecpu or crowded")
 	flag.IntVar(&o.job.Senders, "senders", 1, "with -one weft: goroutines sharing the sending socket")
 	flag.IntVar(&o.job.IdlePeers, "idle", 0, "with -one weft or verbs: idle peers at each end")
-	flag.StringVar((*string)(&o.job.Verbs.Op), "op", "", "with -one verbs, cookie or ucx: send (the default), ud, write, read or fetchadd")
+	flag.StringVar((*string)(&o.job.Verbs.Op), "op", "", "with -one verbs, cookie, ucx, perftest or guest-*: send (the default), ud, write, read or fetchadd")
 	flag.BoolVar(&o.job.Verbs.Alloc, "alloc", false, "with -one verbs, cookie or copy: take the buffers from verbs.Alloc")
-	flag.BoolVar(&o.job.Verbs.Wait, "wait", false, "with -one verbs: call CQ.Wait in place of spinning on Poll")
-	flag.IntVar(&o.job.Verbs.Depth, "depth", 0, "with -one verbs: `requests` in the send queue (default: to suit the job); with cookie, grpc-stream or grpc-unary: fetches outstanding (default 1)")
+	flag.BoolVar(&o.job.Verbs.Wait, "wait", false, "with -one verbs: call CQ.Wait in place of spinning on Poll; with perftest or guest-*: sleep on events")
+	flag.IntVar(&o.job.Verbs.Depth, "depth", 0, "with -one verbs, perftest or guest-*: `requests` in the send queue (default: to suit the job); with cookie, grpc-stream or grpc-unary: fetches outstanding (default 1)")
 	flag.BoolVar(&o.job.Verbs.Keep, "keep", false, "with -one cookie: register each cookie once, in place of a use-once cookie for each request")
 	flag.BoolVar(&o.job.TLS, "tls", false, "with -one weft, cookie or any grpc: use mutual TLS 1.3")
 	flag.StringVar((*string)(&o.job.Attached), "attached", "", "with -one weft or cookie: a third process hosts the node of this `end`, sender or receiver")
+	flag.StringVar((*string)(&o.job.Call), "call", "", "with -one calls-c or calls-go: the `call` to time: "+callNames())
+	flag.BoolVar(&o.job.Peak, "peak", false, "with -one mpi-*: the best bandwidth from 64 KiB up to -size")
 	flag.Parse()
 
 	switch {
@@ -102,6 +107,11 @@ func run() (err error) {
 		}
 		return nil
 	}
+	if !o.guest {
+		if rows = slices.DeleteFunc(rows, func(r row) bool { return r.inGuest }); len(rows) == 0 {
+			return errors.New("those rows boot the lab's guest, which needs root; add -guest")
+		}
+	}
 
 	if h.profiles != "" {
 		if err := os.MkdirAll(h.profiles, 0o750); err != nil {
@@ -111,7 +121,7 @@ func run() (err error) {
 	if h.tmp, err = os.MkdirTemp("", "weft-bench"); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, os.RemoveAll(h.tmp)) }()
+	defer func() { err = errors.Join(err, h.guest.powerOff(), os.RemoveAll(h.tmp)) }()
 	// The probe needs two threads at once, whatever GOMAXPROCS the children inherit.
 	runtime.GOMAXPROCS(max(2, runtime.GOMAXPROCS(0)))
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)

@@ -50,6 +50,21 @@ func newGroup(ctx context.Context, planned time.Duration) *group {
 
 // start runs argv with env added, confined to cpus from its first instruction.
 func (g *group) start(argv, env []string, cpus []int) *process {
+	return g.startCommand(g.command(argv, env), cpus)
+}
+
+// startTool is start for a program that has children of its own, and that reports on both its outputs.
+func (g *group) startTool(argv, env []string, cpus []int) *process {
+	cmd := g.command(argv, env)
+	cmd.Stderr = nil // launch joins it to the standard output
+	cmd.SysProcAttr.Setpgid = true
+	// mpirun and linux-peer end what they started elsewhere, unless they are killed outright.
+	cmd.Cancel = func() error { return unix.Kill(-cmd.Process.Pid, unix.SIGTERM) }
+	cmd.WaitDelay = 5 * time.Second
+	return g.startCommand(cmd, cpus)
+}
+
+func (g *group) command(argv, env []string) *exec.Cmd {
 	cmd := exec.CommandContext(g.ctx, argv[0], argv[1:]...)
 	// An inherited WEFT_SHM=off would silently turn same-host rows into TCP.
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "WEFT_SHM=") })
@@ -63,7 +78,10 @@ func (g *group) start(argv, env []string, cpus []int) *process {
 		}
 		return cmd.Process.Kill()
 	}
+	return cmd
+}
 
+func (g *group) startCommand(cmd *exec.Cmd, cpus []int) *process {
 	p := &process{group: g}
 	g.procs = append(g.procs, p)
 	started := make(chan struct{})
@@ -105,6 +123,9 @@ func (p *process) launch(cmd *exec.Cmd, cpus []int) error {
 	defer stdout.Close()
 	p.out, p.lines = out, bufio.NewScanner(out)
 	cmd.Stdin, cmd.Stdout = stdin, stdout
+	if cmd.Stderr == nil {
+		cmd.Stderr = stdout
+	}
 	if err := cmd.Start(); err != nil {
 		return err
 	}
@@ -135,6 +156,17 @@ func (p *process) readAll() string {
 		p.lost(err)
 	}
 	return string(b)
+}
+
+// runTool returns all that one program prints.
+func runTool(ctx context.Context, planned time.Duration, argv, env []string, cpus []int) (string, error) {
+	g := newGroup(ctx, planned)
+	defer g.kill()
+	out := g.startTool(argv, env, cpus).readAll()
+	if err := g.finish(); err != nil {
+		return "", fmt.Errorf("%w\n%s", err, out)
+	}
+	return out, nil
 }
 
 func (p *process) lost(err error) {

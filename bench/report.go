@@ -13,6 +13,7 @@ import (
 
 var (
 	comparisonColumns = []string{"Work", "Transport", "Cores", "Weft", "Peer", "Peer's figure", "Ratio", "Spread", "Target", "Result"}
+	excessColumns     = []string{"Work", "Transport", "Cores", "Weft", "Peer", "Peer's figure", "Excess", "Spread", "Target", "Result"}
 	gaugeColumns      = []string{"Measure", "Transport", "Weft", "Target", "Result"}
 )
 
@@ -39,6 +40,8 @@ func (h *harness) report(ctx context.Context, rows []row) error {
 		columns, measure := comparisonColumns, h.comparisonCells
 		if r.gauge != nil {
 			columns, measure = gaugeColumns, h.gaugeCells
+		} else if r.excess {
+			columns = excessColumns
 		}
 		if r.table != table {
 			table = r.table
@@ -63,18 +66,22 @@ func (h *harness) comparisonCells(ctx context.Context, r row) ([]string, error) 
 	if err != nil {
 		return nil, err
 	}
-	c, err := h.compare(ctx, rs)
+	against, unit := ratio, "x"
+	if r.excess {
+		against, unit = excessNanoseconds, " ns"
+	}
+	c, err := h.compare(ctx, rs, against)
 	if err != nil {
 		return nil, err
 	}
-	goal, result := r.target.cells(c.ratio, c.distance, "x")
+	goal, result := r.target.cells(c.ratio, c.distance, unit)
 	if c.pairs < h.pairs {
 		result += fmt.Sprintf(" (only %d of %d pairs)", c.pairs, h.pairs)
 	}
 	peer := rs[c.peer]
 	return []string{
 		string(c.distance), rs[0].job.format(c.ours), peer.name, peer.job.format(c.theirs),
-		digits(c.ratio) + "x", digits(c.low) + " to " + digits(c.high), goal, result,
+		digits(c.ratio) + unit, digits(c.low) + " to " + digits(c.high), goal, result,
 	}, nil
 }
 

@@ -15,7 +15,9 @@ type row struct {
 	weft   entry
 	target target
 
-	peers []entry // the fastest is the one compared
+	peers   []entry // the fastest is the one compared
+	excess  bool    // the figure is Weft's nanoseconds less the peer's, not a ratio
+	inGuest bool    // it runs only with -guest
 
 	gauge func(context.Context, *harness, entry) (float64, error)
 	unit  string
@@ -32,7 +34,7 @@ type entry struct {
 const forInformation = "for information"
 
 // allRows is every suite, in the order of the report.
-func allRows() []row { return slices.Concat(rdsRows(), cookieRows(), verbsRows()) }
+func allRows() []row { return slices.Concat(rdsRows(), cookieRows(), verbsRows(), dropInRows()) }
 
 // A bound is the side of its limit on which a figure must lie.
 type bound string

@@ -1,27 +1,22 @@
 package main
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
-
-	"golang.org/x/sys/unix"
 )
 
 // A ucxBuild is one installed ucx_perftest.
 type ucxBuild struct {
 	h     *harness
 	path  string
-	rates map[job]float64 // iterations per second when the job last ran
+	paces paces
 }
 
 type ucxWork struct {
@@ -60,44 +55,28 @@ func findUCX(ctx context.Context, h *harness) ([]contender, error) {
 		if out, err := exec.CommandContext(ctx, filepath.Join(filepath.Dir(path), "ucx_info"), "-v").Output(); err == nil {
 			name = strings.TrimSpace("UCX " + parseUCXVersion(string(out)))
 		}
-		b := &ucxBuild{h: h, path: path, rates: map[job]float64{}}
+		b := &ucxBuild{h: h, path: path, paces: paces{}}
 		cs = append(cs, contender{name, b.run})
 	}
 	return cs, nil
 }
 
-// run turns the job's duration into the count that ucx_perftest wants. A run
-// that comes out much too short, as the first does, only calibrates the next.
 func (b *ucxBuild) run(ctx context.Context, j job) (sample, error) {
-	if j.Work == batch || j.Senders > 1 || j.IdlePeers > 0 || j.Layout == crowded || j.Layout == oneCPU {
-		return sample{}, errors.New("ucx_perftest does only latency and rate, for one pair on two CPUs")
+	if err := j.checkForTool("ucx_perftest"); err != nil {
+		return sample{}, err
 	}
 	test, ok := ucxTests[ucxWork{j.Verbs.op(), j.Work}]
 	if !ok {
 		return sample{}, fmt.Errorf("ucx_perftest has no %s test for %s", j.Work, j.Verbs.op())
 	}
-	for range 5 {
-		n := min(10000, 100+100*mib/j.Size)
-		if known, ok := b.rates[j]; ok {
-			n = max(10, int(known*j.Duration.Seconds()))
-		}
+	return b.paces.run(j, min(10000, 100+100*mib/j.Size), func(n int) (sample, float64, error) {
 		perSecond, err := b.perftest(ctx, test, j, n)
 		if err != nil {
-			return sample{}, err
+			return sample{}, 0, err
 		}
-		s := sample{figure: perSecond}
-		if j.Work == latency {
-			s.figure = 1 / perSecond
-		}
-		if j.isPingPong() {
-			perSecond /= 2 // an iteration is a round trip
-		}
-		b.rates[j] = perSecond
-		if float64(n)/perSecond >= j.Duration.Seconds()/2 {
-			return s, nil
-		}
-	}
-	return sample{}, errors.New("ucx_perftest's speed keeps changing; is something else running?")
+		s, iteration := j.fromRate(perSecond)
+		return s, iteration, nil
+	})
 }
 
 // perftest runs n iterations and returns one-way messages per second.
@@ -124,10 +103,7 @@ func (b *ucxBuild) perftest(ctx context.Context, test string, j job, n int) (flo
 	}
 
 	server := start(false)
-	// The client does not retry, and the server would take a trial connection for it.
-	for g.err() == nil && !listening(port) {
-		g.sleep(5 * time.Millisecond)
-	}
+	g.awaitListener(port)
 	var out string
 	if g.err() == nil {
 		out = start(true, "127.0.0.1").readAll()
@@ -136,39 +112,6 @@ func (b *ucxBuild) perftest(ctx context.Context, test string, j job, n int) (flo
 		return 0, fmt.Errorf("%w\n%s%s", err, out, server.readAll()) // UCX logs to standard output
 	}
 	return parseUCXRate(out)
-}
-
-// freePort binds as ucx_perftest will, since a port may be free on one loopback
-// address and linger on another. It does not listen.
-func freePort() (int, error) {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return 0, err
-	}
-	defer unix.Close(fd)
-	if err := unix.Bind(fd, &unix.SockaddrInet4{}); err != nil {
-		return 0, err
-	}
-	addr, err := unix.Getsockname(fd)
-	if err != nil {
-		return 0, err
-	}
-	return addr.(*unix.SockaddrInet4).Port, nil
-}
-
-func listening(port int) bool {
-	f, err := os.Open("/proc/net/tcp")
-	if err != nil {
-		return false
-	}
-	defer f.Close()
-	want := fmt.Sprintf(":%04X 00000000:0000 0A", port) // no remote address, state LISTEN
-	for lines := bufio.NewScanner(f); lines.Scan(); {
-		if strings.Contains(lines.Text(), want) {
-			return true
-		}
-	}
-	return false
 }
 
 // parseUCXRate reads the overall message rate from the output of -f -v. It is
