@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"syscall"
 
+	"github.com/weft-rdma/weft/internal/inject"
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/soft"
 )
@@ -37,6 +38,10 @@ type Config struct {
 	// not Weft, as WEFT_RFC7306=on does. The handshake cannot tell whether they have them.
 	AssumeRFC7306 bool
 
+	// Faults are injected below the program, and concern this opened device alone. If there
+	// are none, those of WEFT_FAULT are, and all the devices that the process opens share their port.
+	Faults Faults
+
 	// Logger gets connection events and the causes of failures. The default is
 	// silent, unless WEFT_LOG names a level such as debug.
 	Logger *slog.Logger
@@ -64,7 +69,10 @@ func (cfg Config) Open(name string) (*Device, error) {
 	if name != "" && name != DefaultDevice {
 		return nil, provider.Errorf(syscall.ENODEV, "verbs: there is no device %q to open; there is %s", name, DefaultDevice)
 	}
-	device, err := soft.Open(soft.Config(cfg))
+	device, err := soft.Open(soft.Config{
+		Addr: cfg.Addr, DisableSharedMemory: cfg.DisableSharedMemory, DisableDirectCopy: cfg.DisableDirectCopy,
+		MPARevision: cfg.MPARevision, AssumeRFC7306: cfg.AssumeRFC7306, Faults: inject.Spec(cfg.Faults), Logger: cfg.Logger,
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -28,8 +28,10 @@ type host struct {
 	mr *verbs.MR
 }
 
-func openHost(t verbs.QPType) (h host, closeAll func()) {
-	device := get(verbs.Open(""))
+func openHost(t verbs.QPType) (h host, closeAll func()) { return openHostWith(verbs.Config{}, t) }
+
+func openHostWith(config verbs.Config, t verbs.QPType) (h host, closeAll func()) {
+	device := get(config.Open(""))
 	pd := get(device.NewPD())
 	h.cq = get(device.NewCQ(256))
 	h.qp = get(pd.NewQP(verbs.QPConfig{Type: t, SendCQ: h.cq}))
@@ -132,4 +134,26 @@ func Example_datagram() {
 	wc := get(b.cq.Next(context.Background()))
 	fmt.Printf("%q, from a: %v\n", b.mr.Bytes()[verbs.GRHLen:wc.Len], wc.SrcQPN == a.qp.Num())
 	// Output: "hello", from a: true
+}
+
+// A queue pair that is to fail after two requests does so on every run.
+func ExampleFaults() {
+	a, closeA := openHostWith(verbs.Config{Faults: verbs.Faults{QPErrorAfter: 2}}, verbs.RC)
+	defer closeA()
+	b, closeB := openHost(verbs.RC)
+	defer closeB()
+	check(a.qp.Connect(b.qp.Endpoint()))
+	check(b.qp.Connect(a.qp.Endpoint()))
+
+	for range 3 {
+		check(a.qp.PostSend(verbs.SendWR{Op: verbs.OpWrite, SGL: a.mr.SGL(a.mr.Bytes()), RemoteAddr: b.mr.Addr(), RKey: b.mr.RKey()}))
+		wc, err := a.cq.Next(context.Background())
+		fmt.Println(wc.Status, errors.Is(err, verbs.ErrInjected))
+	}
+	fmt.Println(get(a.qp.PD().Device().NextEvent(context.Background())).Kind)
+	// Output:
+	// success false
+	// success false
+	// flushed true
+	// QP fatal error
 }

@@ -4,12 +4,12 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/weft-rdma/weft/internal/fault"
+	"github.com/weft-rdma/weft/internal/inject"
 	"github.com/weft-rdma/weft/internal/provider"
 )
 
 // ErrInjected is matched, with errors.Is, by the failures that [Faults] cause.
-var ErrInjected = fault.ErrInjected
+var ErrInjected = inject.ErrInjected
 
 // Faults are what an opened device is to suffer, for testing the program above it.
 // The zero value is none. Only requests that are posted to a send queue for a peer
@@ -54,7 +54,7 @@ type Faults struct {
 // Case and spaces do not matter, and of a word that is repeated the last counts.
 // An empty text or "off" means none.
 func ParseFaults(text string) (Faults, error) {
-	spec, err := fault.Parse(text)
+	spec, err := inject.Parse(text)
 	if err != nil {
 		return Faults{}, provider.Errorf(syscall.EINVAL, "%v", err)
 	}
@@ -62,4 +62,4 @@ func ParseFaults(text string) (Faults, error) {
 }
 
 // String writes what [ParseFaults] reads.
-func (f Faults) String() string { return fault.Spec(f).String() }
+func (f Faults) String() string { return inject.Spec(f).String() }

@@ -86,7 +86,11 @@ type Break struct {
 
 	Orderly bool   // the peer closed the connection, between two messages
 	Cause   string // a clause, such as "the connection was reset; the peer probably exited or was killed"
+	Kind    error  // what the cause matches, or nil
 }
+
+// Err returns the cause as an error.
+func (b *Break) Err() error { return provider.Errorf(b.Kind, "%s", b.Cause) }
 
 // A Directory finds the queue pairs of a device, for links that serve many.
 type Directory interface {

@@ -1,6 +1,11 @@
 package link
 
-import "github.com/weft-rdma/weft/internal/provider"
+import (
+	"fmt"
+
+	"github.com/weft-rdma/weft/internal/inject"
+	"github.com/weft-rdma/weft/internal/provider"
+)
 
 // An Op is a kind of packet.
 type Op uint8
@@ -91,6 +96,12 @@ const (
 	Malformed
 	ResponderFault // its own receive was bad, or its queue pair failed
 	Gone
+
+	// These are injected, and all but the last are worth a retry.
+	InjectedRNR // no Ready follows
+	InjectedPortDown
+	InjectedDeath   // the responder acts as if the requester had died
+	InjectedFailure // as Gone
 )
 
 var faults = [...]struct {
@@ -111,6 +122,10 @@ var faults = [...]struct {
 	TooManyReads:     {provider.StatusRemoteInvalidRequest, "more Reads and atomics are in flight than the responder's IRD"},
 	Malformed:        {provider.StatusRemoteInvalidRequest, "the request breaks the protocol"},
 	ResponderFault:   {provider.StatusRemoteOperation, "the queue pair failed at its own end"},
+	InjectedRNR:      {provider.StatusRNRRetryExceeded, "it is not ready to receive"},
+	InjectedPortDown: {provider.StatusRetryExceeded, "its port is down"},
+	InjectedDeath:    {provider.StatusRetryExceeded, "it takes this end for dead"},
+	InjectedFailure:  {provider.StatusRetryExceeded, "its queue pair has failed"},
 }
 
 func (f Fault) known() Fault {
@@ -124,3 +139,11 @@ func (f Fault) known() Fault {
 func (f Fault) Status() provider.Status { return faults[f.known()].status }
 
 func (f Fault) String() string { return faults[f.known()].text }
+
+// Err returns the fault as the requester reports it.
+func (f Fault) Err() error {
+	if f.known() >= InjectedRNR {
+		return fmt.Errorf("the peer says that %v (%w)", f, inject.ErrInjected)
+	}
+	return fmt.Errorf("the peer says that %v", f)
+}

@@ -89,7 +89,7 @@ func (q *qp) dialFailed(pending *pendingLink, err error) bool {
 		return false
 	case errors.As(err, &rejected) && len(rejected.PrivateData) == 1:
 		fault := link.Fault(rejected.PrivateData[0])
-		if err = errors.New("the peer says that " + fault.String()); fault == link.NotReady {
+		if err = fault.Err(); fault == link.NotReady {
 			break
 		}
 		q.lose(&link.Break{Status: provider.StatusRetryExceeded, Cause: err.Error()})

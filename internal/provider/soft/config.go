@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"net/netip"
 
+	"github.com/weft-rdma/weft/internal/inject"
 	"github.com/weft-rdma/weft/internal/settings"
 	"github.com/weft-rdma/weft/internal/sock"
 )
@@ -17,6 +18,7 @@ type Config struct {
 	DisableDirectCopy   bool
 	MPARevision         int
 	AssumeRFC7306       bool
+	Faults              inject.Spec
 	Logger              *slog.Logger
 }
 
@@ -67,4 +69,22 @@ func (cfg *Config) completeRevision() error {
 		return fmt.Errorf("WEFT_MPA_REVISION is %q; set it to 1 or 2", text)
 	}
 	return nil
+}
+
+// adapter returns what the device's faults strike, or nil if it has none.
+func (cfg *Config) adapter() (*inject.Adapter, error) {
+	if cfg.Faults != (inject.Spec{}) {
+		if err := cfg.Faults.Check(); err != nil {
+			return nil, fmt.Errorf("Config.Faults: %w", err)
+		}
+		return inject.NewAdapter(cfg.Faults), nil
+	}
+	spec, err := inject.Parse(settings.Text("WEFT_FAULT"))
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("WEFT_FAULT: %w", err)
+	case spec == inject.Spec{}:
+		return nil, nil
+	}
+	return inject.ProcessAdapter(spec), nil
 }

@@ -89,7 +89,7 @@ func (q *qp) transmitDatagram(l link.Link, ah *addressHandle, w *sendWQE) bool {
 func (q *qp) takeDatagram(r *link.Round, p *link.Packet, payload []byte) {
 	state := q.attr.State
 	if q.typ != provider.UD || state < provider.StateRTR || state == provider.StateError || p.RKey != q.attr.QKey ||
-		len(payload) < provider.GRHLen || len(payload) > provider.GRHLen+mtu || !q.takeReceive() {
+		len(payload) < provider.GRHLen || len(payload) > provider.GRHLen+mtu || q.cutOff() != 0 || !q.takeReceive() {
 		q.counters.Dropped++
 		return
 	}

@@ -24,6 +24,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/weft-rdma/weft/internal/inject"
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
 	"github.com/weft-rdma/weft/internal/provider/link/iwarp"
@@ -70,7 +71,8 @@ type device struct {
 	udp      *udp.Port
 	listener *net.TCPListener // for queue pairs that are connected by hand; nil without an IP address
 	regions  *region.Table
-	board    *region.Board // nil if direct copies are off
+	board    *region.Board   // nil if direct copies are off
+	adapter  *inject.Adapter // nil without faults
 	events   eventQueue
 	groups   groupTable
 	life     context.Context // ends with Close
@@ -94,8 +96,12 @@ func Open(config Config) (provider.Device, error) {
 	if err != nil {
 		return nil, invalid("%v", err)
 	}
+	adapter, err := config.adapter()
+	if err != nil {
+		return nil, invalid("%v", err)
+	}
 	d := &device{
-		config: config, self: newIdentity(ip), regions: region.NewTable(),
+		config: config, adapter: adapter, self: newIdentity(ip), regions: region.NewTable(),
 		domains: map[uint16]struct{}{}, nextIndex: rand.Uint32N(maxQP),
 	}
 	d.life, d.endLife = context.WithCancel(context.Background())
@@ -103,6 +109,9 @@ func Open(config Config) (provider.Device, error) {
 	if err := d.start(); err != nil {
 		d.stop()
 		return nil, fmt.Errorf("verbs: open %s: %w", Name, err)
+	}
+	if adapter != nil {
+		adapter.Watch(d)
 	}
 	return d, nil
 }
@@ -158,6 +167,9 @@ func (d *device) addr() netip.AddrPort {
 
 func (d *device) stop() {
 	d.endLife()
+	if d.adapter != nil {
+		d.adapter.Unwatch(d)
+	}
 	if d.listener != nil {
 		d.listener.Close()
 	}
@@ -207,8 +219,12 @@ func (d *device) Port(port int) (provider.PortAttr, error) {
 	if err := checkPort(port); err != nil {
 		return provider.PortAttr{}, err
 	}
+	state := provider.PortActive
+	if d.adapter != nil && d.adapter.PortDown() {
+		state = provider.PortDown
+	}
 	return provider.PortAttr{
-		State: provider.PortActive, LinkLayer: "InfiniBand", LID: d.self.lid, MTU: mtu, MaxMessage: maxMessage,
+		State: state, LinkLayer: "InfiniBand", LID: d.self.lid, MTU: mtu, MaxMessage: maxMessage,
 		GIDs: []provider.GID{d.self.gid}, PKeys: []uint16{0xFFFF},
 	}, nil
 }

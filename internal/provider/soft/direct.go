@@ -31,7 +31,7 @@ func (q *qp) updateGate(open bool) {
 		return
 	}
 	// Until the channel is up here, Deregister would not see the peer's copies.
-	if !open || q.attr.State < provider.StateRTR || !q.channel.Up() {
+	if !open || q.attr.State < provider.StateRTR || !q.channel.Up() || q.cutOff() != 0 {
 		board.CloseGate(q.index())
 		return
 	}

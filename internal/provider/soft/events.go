@@ -23,11 +23,15 @@ type eventQueue struct {
 func (e *eventQueue) init() { e.byOwner, e.wake = map[any]int{}, make(chan struct{}, 1) }
 
 func (e *eventQueue) raise(kind provider.EventKind, owner any, err error) {
+	e.add(provider.Event{Kind: kind, Owner: owner, Err: err})
+}
+
+func (e *eventQueue) add(event provider.Event) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if len(e.queue)-e.stale < maxEvents {
-		e.queue = append(e.queue, provider.Event{Kind: kind, Owner: owner, Err: err})
-		e.byOwner[owner]++
+		e.queue = append(e.queue, event)
+		e.byOwner[event.Owner]++
 		spin.Signal(e.wake)
 	}
 }

@@ -40,7 +40,7 @@ func (q *qp) learn(k *knownRegion, s sge, need provider.Access, domain uint16) [
 
 // clearRoad reports whether a request that is posted now would start at once.
 func (q *qp) clearRoad() bool {
-	return q.attr.State == provider.StateRTS && q.acked && q.link != nil &&
+	return q.attr.State == provider.StateRTS && q.express && q.link != nil &&
 		q.sq.next == q.sq.tail && q.window == 0 && q.replyOffset == 0
 }
 
@@ -186,7 +186,7 @@ func (q *qp) TakeSends(r *link.Round, from *shm.Channel) (count int, oneWay bool
 		return 0, false
 	}
 	q.mu.Lock()
-	if from == q.channel && q.acked && q.attr.State == provider.StateRTS && q.inProgress == 0 && !q.discarding {
+	if from == q.channel && q.express && q.attr.State == provider.StateRTS && q.inProgress == 0 && !q.discarding {
 		count = q.takeSends(r, from)
 	}
 	oneWay, q.postedAtTake = q.postedAtTake == q.sq.tail, q.sq.tail

@@ -56,10 +56,12 @@ func (q *qp) fail(f failure) {
 	if f.nak.Fault != 0 {
 		lastWords = append(lastWords, f.nak)
 	}
-	if q.conn != nil {
+	if injected := q.gone() == link.InjectedFailure; q.conn != nil || injected {
 		goodbye := link.Packet{Op: link.Disconnect, Seq: q.attr.SendPSN, Fault: link.ResponderFault}
 		if f.asked {
 			goodbye.Fault = 0
+		} else if injected {
+			goodbye.Fault = link.InjectedFailure
 		}
 		lastWords = append(lastWords, goodbye)
 	}
@@ -148,7 +150,7 @@ func (q *qp) lose(cause *link.Break) {
 		q.lost, q.sq.offset = cause, 0
 		q.dropReplies()
 		if q.complete(nil); q.typ == provider.RC && q.sq.head != q.sq.tail {
-			q.failRequest(q.sq.head, cause.Status, errors.New(cause.Cause))
+			q.failRequest(q.sq.head, cause.Status, cause.Err())
 		}
 		q.pump(nil)
 		return
@@ -157,7 +159,7 @@ func (q *qp) lose(cause *link.Break) {
 		q.disconnected(0)
 		return
 	}
-	f := failure{cause: errors.New(cause.Cause), event: provider.EventQPFatal}
+	f := failure{cause: cause.Err(), event: provider.EventQPFatal}
 	if q.sq.head != q.sq.tail {
 		f.sendStatus, f.sendAt = cause.Status, q.sq.head
 	}
@@ -169,6 +171,9 @@ func (q *qp) disconnected(fault link.Fault) {
 	f := failure{cause: provider.Errorf(provider.ErrDisconnected, "the peer disconnected"), asked: true}
 	if fault != 0 {
 		f = failure{cause: errors.New("the peer's queue pair has failed"), event: provider.EventQPFatal}
+	}
+	if fault == link.InjectedFailure {
+		f.cause = injected("%v", f.cause)
 	}
 	q.fail(f)
 }

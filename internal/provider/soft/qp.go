@@ -40,6 +40,7 @@ type qp struct {
 	batchSlot int         // for UD, the peer of such a link on this host
 	copier    region.Copier
 	counters  provider.Counters
+	faults    *injector // nil without any; it never changes
 
 	object
 	pd          *pd
@@ -60,6 +61,7 @@ type path struct {
 	route   region.Route
 	traits  link.Traits
 	acked   bool // the peer acknowledges requests
+	express bool // and no faults are injected, so the short cuts apply
 
 	peer    string      // for messages, once link is gone
 	peerIP  netip.Addr  // of a peer that is connected by hand over TCP
@@ -98,6 +100,9 @@ func (p *pd) NewQP(init provider.QPInit, owner any) (provider.QP, error) {
 	defer d.mu.Unlock()
 	if err := d.admit(&q.object, kindQP, parents...); err != nil {
 		return nil, err
+	}
+	if d.adapter != nil {
+		q.faults = q.newInjector(d.adapter)
 	}
 	// Numbers go round, so that a late packet seldom finds a successor.
 	for d.qps[d.nextIndex].Load() != nil {
@@ -178,6 +183,7 @@ func (q *qp) String() string {
 func (q *qp) attach(l link.Link) {
 	q.link, q.input, q.traits = l, l.Source(), l.Traits()
 	q.acked = q.traits.Native && q.typ == provider.RC
+	q.express = q.acked && q.faults == nil
 	q.channel, _ = l.(*shm.Channel)
 }
 
@@ -196,7 +202,7 @@ func (q *qp) detach(lastWords ...link.Packet) {
 		l.Tell(q.control(link.Ack))
 	}
 	if seq, unfinished := q.unfinishedRequest(); unfinished && q.channel != nil { // where the link itself does not end
-		lastWords = append(lastWords, link.Packet{Op: link.Nak, Fault: link.Gone, Seq: seq})
+		lastWords = append(lastWords, link.Packet{Op: link.Nak, Fault: q.gone(), Seq: seq})
 	}
 	for i := range lastWords {
 		q.packet = lastWords[i]

@@ -48,7 +48,7 @@ type requester struct {
 	kernel  kernelCopies
 
 	// The request at next has failed here, and says so once those before it are complete.
-	faultStatus provider.Status
+	faultStatus provider.Status // StatusFlushed for an injected error of the whole queue pair
 	fault       error
 
 	retrier
@@ -79,6 +79,8 @@ func (q *qp) sendRequest() bool {
 		return true
 	case q.reads > 0 && (w.flags&provider.Fence != 0 || info.answered && q.reads >= q.attr.ORD):
 		return false
+	case q.faultTakes(w):
+		return w.state == done
 	case q.typ == provider.UD:
 		return q.sendDatagram(w)
 	case info.packet == 0:
@@ -130,7 +132,7 @@ func (q *qp) stallWithoutLink() bool {
 		q.awaitConnection()
 		return false
 	case q.typ == provider.RC:
-		return q.stumble(q.lost.Status, errors.New(q.lost.Cause))
+		return q.stumble(q.lost.Status, q.lost.Err())
 	}
 	q.sq.at(q.sq.next).state = done // nobody tells a UC sender
 	q.advance()
@@ -283,8 +285,11 @@ func (q *qp) settle() {
 		q.fail(*q.doom)
 	case q.fault != nil && q.sq.head == q.sq.next:
 		status, cause := q.faultStatus, q.fault
-		q.fault = nil
-		q.failRequest(q.sq.head, status, cause)
+		if q.fault = nil; status == provider.StatusFlushed {
+			q.failByInjection(cause)
+		} else {
+			q.failRequest(q.sq.head, status, cause)
+		}
 	default:
 		q.solicit()
 		q.endBatch()

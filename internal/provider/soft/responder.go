@@ -4,6 +4,7 @@ import (
 	"fmt"
 
 	"github.com/weft-rdma/weft/internal/fifo"
+	"github.com/weft-rdma/weft/internal/inject"
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
 	"github.com/weft-rdma/weft/internal/provider/link/shm"
@@ -127,7 +128,7 @@ func (q *qp) turnAway(from link.Link, p *link.Packet) {
 	if channel, shared := from.(*shm.Channel); shared {
 		fault := link.NotReady
 		if q.destroyed || q.attr.State == provider.StateError {
-			fault = link.Gone
+			fault = q.gone()
 		}
 		channel.TurnAway(p, fault)
 	}
@@ -150,6 +151,8 @@ func (q *qp) takeOther(r *link.Round, p *link.Packet, payload []byte) {
 		if q.conn != nil && (q.channel == nil || p.Seq == q.attr.RecvPSN) {
 			q.complete(r)
 			q.disconnected(p.Fault)
+		} else if q.channel == nil && p.Fault == link.InjectedFailure {
+			q.lose(&link.Break{Status: p.Fault.Status(), Cause: p.Fault.Err().Error(), Kind: inject.ErrInjected})
 		}
 	}
 }
@@ -167,7 +170,11 @@ func (q *qp) takeRequest(r *link.Round, p *link.Packet, payload []byte) {
 		return
 	}
 	var fault link.Fault
+	if q.faults != nil {
+		fault = q.obstacle(p)
+	}
 	switch {
+	case fault != 0:
 	case uint64(q.placed)+uint64(len(payload)) > maxMessage:
 		fault = link.Malformed
 	case p.Op == link.Send:
@@ -308,9 +315,11 @@ func (q *qp) decline(p *link.Packet, fault link.Fault) {
 	case q.doom != nil || q.refusal != nil:
 	case q.typ == provider.UC:
 		q.counters.Dropped++
-	case fault == link.NoReceive && q.acked:
-		q.nak, q.nakSeq, q.starved, q.readyOwed = fault, p.Seq, true, false
+	case fault == link.NoReceive && q.acked, fault == link.InjectedRNR:
+		q.nak, q.nakSeq, q.starved, q.readyOwed = fault, p.Seq, fault == link.NoReceive, false
 		q.counters.RNRNaksSent++
+	case fault == link.InjectedPortDown, fault == link.InjectedDeath:
+		q.nak, q.nakSeq = fault, p.Seq // links lose nothing, so the requester needs this in place of silence
 	default:
 		q.condemnAfterReplies(refusal(p.Seq, fault, describeRequest(p)+" was refused"))
 	}

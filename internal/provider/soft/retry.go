@@ -1,7 +1,6 @@
 package soft
 
 import (
-	"errors"
 	"fmt"
 	"time"
 
@@ -102,22 +101,25 @@ func (q *qp) takeNak(r *link.Round, p *link.Packet) {
 	}
 	var err error
 	switch p.Fault {
-	case link.NoReceive:
+	case link.NoReceive, link.InjectedRNR, link.InjectedPortDown, link.InjectedDeath:
 		if before(p.Seq, q.ackedSeq) {
 			return
 		}
-		q.acknowledged(p.Seq)
-		err = q.afterRNR(p.RNRTimer)
+		if q.acknowledged(p.Seq); p.Fault.Status() == provider.StatusRNRRetryExceeded {
+			err = q.afterRNR(p.Fault, p.RNRTimer)
+		} else {
+			err = q.afterNotReady(p.Fault)
+		}
 	case link.NotReady, link.OutOfSequence: // from a peer that has carried out none of what is unacknowledged
 		if at, ok = q.find(q.ackedSeq); !ok {
 			return
 		}
 		err = q.afterNotReady(p.Fault)
-	case link.Gone:
-		at, err = q.sq.head, errors.New("the peer says that "+p.Fault.String())
+	case link.Gone, link.InjectedFailure:
+		at, err = q.sq.head, p.Fault.Err()
 	default:
 		q.acknowledged(p.Seq)
-		err = errors.New("the peer says that " + p.Fault.String())
+		err = p.Fault.Err()
 	}
 	if err != nil {
 		q.condemn(failure{cause: describe(q.sq.at(at), err), sendStatus: p.Fault.Status(), sendAt: at})
@@ -127,13 +129,14 @@ func (q *qp) takeNak(r *link.Round, p *link.Packet) {
 	q.paused, q.window = true, 1
 }
 
-func (q *qp) afterRNR(timer uint8) error {
+func (q *qp) afterRNR(fault link.Fault, timer uint8) error {
 	q.counters.RNRNaksReceived++
-	if !q.invited || q.tries == 0 {
+	forever, genuine := q.attr.RNRRetry == provider.RNRRetryForever, fault == link.NoReceive
+	if !q.invited || q.tries == 0 || !genuine {
 		q.tries++
 	}
 	switch q.invited = false; {
-	case q.attr.RNRRetry == provider.RNRRetryForever:
+	case forever && genuine:
 		// The peer says when to try again, so the timer is only a backstop, and costs too much to set each time.
 		if q.dueAt == 0 {
 			q.setTimer(maxBackoff)
@@ -141,10 +144,12 @@ func (q *qp) afterRNR(timer uint8) error {
 		if q.tries == triesToWarn {
 			q.device.config.Logger.Warn("a Send is still waiting for the peer to post a receive", "qp", q.String())
 		}
-	case q.tries > int(q.attr.RNRRetry):
+	case forever || q.tries <= int(q.attr.RNRRetry):
+		q.setTimer(rnrDelay(timer))
+	case genuine:
 		return fmt.Errorf("the peer has posted no receive, after %d retries", q.attr.RNRRetry)
 	default:
-		q.setTimer(rnrDelay(timer))
+		return fmt.Errorf("after %d retries, %w", q.attr.RNRRetry, fault.Err())
 	}
 	return nil
 }
@@ -154,7 +159,7 @@ func (q *qp) afterNotReady(fault link.Fault) error {
 	if q.giveUpAt == 0 {
 		q.giveUpAt = now + q.patience()
 	} else if now > q.giveUpAt && q.patience() != 0 {
-		return fmt.Errorf("the peer still says, after %v, that %v", q.patience().Round(time.Microsecond), fault)
+		return fmt.Errorf("after %v, %w", q.patience().Round(time.Microsecond), fault.Err())
 	}
 	// The pause doubles, since it is as long as all the earlier ones.
 	q.setTimer(min(max(now-(q.giveUpAt-q.patience()), firstBackoff), maxBackoff))

@@ -202,7 +202,9 @@ func (q *qp) enqueue(wr *provider.SendWR) error {
 			return err
 		}
 	}
-	q.count(w)
+	if q.count(w); q.faults != nil {
+		q.decideFate(w)
+	}
 	sq.tail++
 	return nil
 }

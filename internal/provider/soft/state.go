@@ -191,6 +191,9 @@ func (q *qp) reset(why string) {
 	q.requester = requester{sq: q.sq, retrier: retrier{timer: q.timer}}
 	q.responder = responder{rq: q.rq, listedAsStarved: q.listedAsStarved}
 	q.attr, q.path, q.err = provider.QPAttr{}, path{}, nil
+	if q.faults != nil {
+		q.faults.reset()
+	}
 }
 
 // checkDrained raises the event that a move to SQD asked for, once it is due.

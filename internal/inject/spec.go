@@ -1,7 +1,7 @@
-// Package fault decides which faults weft0 injects. A [Spec] says what is wanted,
+// Package inject decides which faults weft0 injects. A [Spec] says what is wanted,
 // an [Adapter] holds what its queue pairs share, and each of those asks its own [Stream].
 // Carrying the faults out is left to the device.
-package fault
+package inject
 
 import (
 	"errors"
