@@ -42,14 +42,18 @@ func (cfg Config) Dial(ctx context.Context, address string, params Params) (*Con
 		return nil, opError("dial", netip.AddrPort{}, err)
 	}
 	to := addrs[0]
-	conn, err := cfg.connect(params, provider.Peer{Remote: to}, func(c *Conn, offer provider.Offer) (conn provider.Conn, err error) {
+	conn, err := cfg.connect(params, provider.Peer{Remote: to}, func(c *Conn, offer provider.Offer) (_ provider.Conn, err error) {
+		local := provider.Port{Space: cfg.Space, Addr: netip.AddrPortFrom(cfg.LocalAddr, 0)}
+		var response provider.Response
 		for _, to = range addrs {
-			conn, err = provider.Unwrap(c.PD.Device()).Dial(ctx, cfg.Space, cfg.LocalAddr, to, provider.Unwrap(c.QP), offer)
-			if !isUnreachable(err) {
+			if response, err = provider.Unwrap(c.PD.Device()).Dial(ctx, local, to, offer); !isUnreachable(err) {
 				break
 			}
 		}
-		return conn, err
+		if err != nil {
+			return nil, err
+		}
+		return response.Establish(ctx, provider.Unwrap(c.QP), offer)
 	})
 	if err != nil {
 		return nil, opError("dial", to, err)

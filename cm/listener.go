@@ -35,7 +35,7 @@ func (cfg Config) Listen(address string) (*Listener, error) {
 	if l.device, l.release, err = useDevice(cfg.Device); err != nil {
 		return nil, opError("listen", addr, err)
 	}
-	if l.impl, err = provider.Unwrap(l.device).Listen(cfg.Space, addr); err != nil {
+	if l.impl, err = provider.Unwrap(l.device).Listen(provider.Port{Space: cfg.Space, Addr: addr}); err != nil {
 		l.release()
 		return nil, opError("listen", addr, err)
 	}

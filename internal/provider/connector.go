@@ -4,14 +4,29 @@ import (
 	"context"
 	"errors"
 	"net/netip"
+	"time"
 )
 
-// A Connector is a device's connection manager. The queue pairs that it is given are in INIT.
+// A Connector is a device's connection manager. The queue pairs that it is given are
+// in INIT, or have been brought up toward [ManagedQPN] and then keep their attributes.
+// Two ends that both give none get a connection that only tells each of the other's end.
 type Connector interface {
-	Listen(space PortSpace, addr netip.AddrPort) (Listener, error)
+	Listen(local Port) (Listener, error)
 
-	// Dial connects from the given address, or from any if that is not valid.
-	Dial(ctx context.Context, space PortSpace, from netip.Addr, to netip.AddrPort, qp QP, offer Offer) (Conn, error)
+	// Dial sends a request, and waits until it is accepted. Of the offer, it uses what travels.
+	Dial(ctx context.Context, local Port, to netip.AddrPort, offer Offer) (Response, error)
+}
+
+// ManagedQPN is the DestQPN of a queue pair that goes to RTR before the connection
+// manager knows its peer. Its requests wait until it is connected. No queue pair has this number.
+const ManagedQPN = 0xFFFFFE
+
+// A Port is where to listen, or to dial from.
+type Port struct {
+	Space  PortSpace
+	Addr   netip.AddrPort // for dialling, it need not be valid
+	V6Only bool           // the unspecified IPv6 address does not stand for IPv4 too
+	TOS    uint8
 }
 
 // A PortSpace is a set of port numbers, and the kind of service behind them.
@@ -36,8 +51,13 @@ type Offer struct {
 	IRD, ORD    int
 
 	// These do not travel.
-	RNRRetry uint8 // for this end's own sends
-	OwnsCQ   bool  // nothing else uses the queue pair's CQ, so waiting there ends with the connection
+	RNRRetry uint8         // for this end's own sends
+	OwnsCQ   bool          // nothing else uses the queue pair's CQ, so waiting there ends with the connection
+	Patience time.Duration // how long Accept waits for the dialler, if not the default
+
+	// These travel once the request is accepted, and only to Weft.
+	SwapRNRRetry bool   // RNRRetry is for the peer's sends, as in InfiniBand; ours get the peer's, if it swaps too
+	QPN, QKey    uint32 // what to announce in SpaceUDP, in place of a queue pair
 }
 
 // A Peer is what is known of the other end.
@@ -58,6 +78,14 @@ type Request interface {
 	Peer() Peer
 	Accept(ctx context.Context, qp QP, offer Offer) (Conn, error)
 	Reject(privateData []byte) error
+	Drop() // hangs up with no answer, unless it has had one
+}
+
+// A Response is a listener's acceptance, which awaits one of Establish and Drop.
+type Response interface {
+	Peer() Peer
+	Establish(ctx context.Context, qp QP, offer Offer) (Conn, error)
+	Drop()
 }
 
 // A Conn is an established connection, whose queue pair is in RTS.

@@ -52,9 +52,13 @@ func listen(addr netip.AddrPort, control func(_, _ string, _ syscall.RawConn) er
 
 // DialTCP connects, inside the netpoller, from the given address, or from any if that is not valid.
 func DialTCP(ctx context.Context, from netip.Addr, to netip.AddrPort) (*net.TCPConn, error) {
-	dialer := net.Dialer{KeepAliveConfig: keepAlive}
+	return dial(ctx, netip.AddrPortFrom(from, 0), to, nil)
+}
+
+func dial(ctx context.Context, from, to netip.AddrPort, control func(_, _ string, _ syscall.RawConn) error) (*net.TCPConn, error) {
+	dialer := net.Dialer{KeepAliveConfig: keepAlive, Control: control}
 	if from.IsValid() {
-		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(from, 0))
+		dialer.LocalAddr = net.TCPAddrFromAddrPort(from)
 	}
 	c, err := dialer.DialContext(ctx, "tcp", to.String())
 	if err != nil {

@@ -134,6 +134,9 @@ func (q *qp) awaitConnection() {
 
 func (q *qp) giveUpConnecting() {
 	cause := fmt.Sprintf("no connection has come from there; the peer is not in RTR, is connected to another, has exited, or cannot reach TCP port %v", q.device.addr())
+	if q.attr.DestQPN == provider.ManagedQPN {
+		cause = "the connection manager has not connected it; the peer has not confirmed, or the queue pair was not named on accepting or connecting"
+	}
 	if q.pending.stop != nil {
 		cause = "it has not answered; the peer is not in RTR, or its TCP port is blocked"
 	}

@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -23,8 +24,13 @@ func checkSpace(space provider.PortSpace) error {
 	return nil
 }
 
+func endpointOf(p provider.Port) sock.Endpoint {
+	return sock.Endpoint{Addr: p.Addr, V6Only: p.V6Only, TOS: p.TOS}
+}
+
 type listener struct {
 	device   *device
+	space    provider.PortSpace
 	tcp      *net.TCPListener
 	life     context.Context
 	stop     context.CancelFunc
@@ -32,8 +38,8 @@ type listener struct {
 	requests chan *iwarp.Conn
 }
 
-func (d *device) Listen(space provider.PortSpace, addr netip.AddrPort) (provider.Listener, error) {
-	if err := checkSpace(space); err != nil {
+func (d *device) Listen(local provider.Port) (provider.Listener, error) {
+	if err := checkSpace(local.Space); err != nil {
 		return nil, err
 	}
 	d.mu.Lock()
@@ -41,14 +47,14 @@ func (d *device) Listen(space provider.PortSpace, addr netip.AddrPort) (provider
 	if d.closed {
 		return nil, errClosed("device")
 	}
-	tcp, err := iwarp.Listen(addr)
+	tcp, err := endpointOf(local).Listen()
 	if err != nil {
 		return nil, unwrapOp(err)
 	}
-	l := &listener{device: d, tcp: tcp, requests: make(chan *iwarp.Conn)}
+	l := &listener{device: d, space: local.Space, tcp: tcp, requests: make(chan *iwarp.Conn)}
 	l.life, l.stop = context.WithCancel(context.Background())
 	d.listeners++
-	d.serveHandshakes(l.life, tcp, space, backlog, func(_ context.Context, c *iwarp.Conn) {
+	d.serveHandshakes(l.life, tcp, local.Space, backlog, func(_ context.Context, c *iwarp.Conn) {
 		select {
 		case l.requests <- c:
 		case <-l.life.Done():
@@ -71,7 +77,7 @@ func (l *listener) Addr() netip.AddrPort { return sock.AddrPort(l.tcp.Addr()) }
 func (l *listener) Next(ctx context.Context) (provider.Request, error) {
 	select {
 	case c := <-l.requests:
-		return &request{conn: c}, nil
+		return &request{device: l.device, space: l.space, conn: c}, nil
 	case <-l.life.Done():
 		return nil, net.ErrClosed
 	case <-ctx.Done():
@@ -91,7 +97,10 @@ func (l *listener) Close() error {
 	return nil
 }
 
+// A request is a connection between MPA's request and the hellos, at either end.
 type request struct {
+	device   *device
+	space    provider.PortSpace
 	conn     *iwarp.Conn
 	answered atomic.Bool
 }
@@ -107,17 +116,19 @@ func (r *request) Reject(privateData []byte) error {
 	return r.conn.Reject(privateData)
 }
 
+func (r *request) Drop() {
+	if !r.answered.Swap(true) {
+		r.conn.Close()
+	}
+}
+
 func (r *request) Accept(ctx context.Context, target provider.QP, offer provider.Offer) (provider.Conn, error) {
-	h, err := newHandshake(target, offer)
+	h, err := r.newHandshake(target, offer)
 	if err != nil {
 		return nil, err
 	}
-	if r.answered.Swap(true) {
-		return nil, errAnswered
-	}
-	bounded, cancel := context.WithTimeout(ctx, handshakeTimeout)
+	bounded, cancel := context.WithTimeout(ctx, cmp.Or(offer.Patience, handshakeTimeout))
 	defer cancel()
-	h.meet(r.conn)
 	if err = r.conn.Accept(h.offer); err == nil {
 		err = h.answer(bounded)
 	}
@@ -128,19 +139,23 @@ func (r *request) Accept(ctx context.Context, target provider.QP, offer provider
 	return h.finish(err)
 }
 
-func (d *device) Dial(ctx context.Context, space provider.PortSpace, from netip.Addr, to netip.AddrPort, target provider.QP, offer provider.Offer) (provider.Conn, error) {
-	h, err := newHandshake(target, offer)
-	if err == nil {
-		err = checkSpace(space)
-	}
-	if err != nil {
+func (d *device) Dial(ctx context.Context, local provider.Port, to netip.AddrPort, offer provider.Offer) (provider.Response, error) {
+	if err := checkSpace(local.Space); err != nil {
 		return nil, err
 	}
-	c, err := iwarp.Dial(ctx, from, to, space, d.config.MPARevision, offer)
+	c, err := iwarp.DialFrom(ctx, endpointOf(local), to, local.Space, d.config.MPARevision, offer)
 	if err != nil {
 		return nil, unwrapOp(err)
 	}
-	h.meet(c)
+	return &request{device: d, space: local.Space, conn: c}, nil
+}
+
+func (r *request) Establish(ctx context.Context, target provider.QP, offer provider.Offer) (provider.Conn, error) {
+	h, err := r.newHandshake(target, offer)
+	if err != nil {
+		r.Drop()
+		return nil, err
+	}
 	return h.finish(h.call(ctx))
 }
 

@@ -69,6 +69,9 @@ func (q *qp) Modify(attr provider.QPAttr, mask provider.AttrMask) error {
 	if err := checkAttr(&next, mask); err != nil {
 		return err
 	}
+	if q.conn != nil { // the connection manager has agreed on it with the peer
+		next.SendPSN, mask = q.attr.SendPSN, mask&^provider.AttrSendPSN
+	}
 	if mask&provider.AttrDest != 0 {
 		if err := q.connectByHand(&next); err != nil {
 			return err
@@ -154,6 +157,10 @@ func checkAttr(a *provider.QPAttr, mask provider.AttrMask) error {
 func (q *qp) connectByHand(attr *provider.QPAttr) error {
 	if err := q.device.checkSource(attr.Dest); err != nil {
 		return err
+	}
+	if attr.DestQPN == provider.ManagedQPN {
+		q.awaitManager()
+		return nil
 	}
 	ip, err := q.device.resolve(attr.Dest)
 	switch {

@@ -7,12 +7,16 @@ import (
 	"fmt"
 )
 
-const version = 1
+const version = 2
+
+// NoQP is the Type of an end that connects no queue pair.
+const NoQP = 0xFF
 
 // A Hello describes its sender's queue pair. It travels in this order, big-endian, after a version byte.
 type Hello struct {
-	Type         uint8 // RC 0, UC 1, UD 2
+	Type         uint8 // RC 0, UC 1, UD 2, or NoQP
 	SharedMemory bool  // from a dialler an offer, and from a listener the decision
+	RNRTries     uint8 // 1 plus the RNR retry count that the sender asks of its peer, or 0
 	LID          uint16
 	QPN          uint32
 	DestQPN      uint32 // where queue pairs are connected by hand

@@ -19,6 +19,11 @@ import (
 // A reject gives a [*provider.RejectError]. If nobody listens on that port in that
 // space, the error matches [syscall.ECONNREFUSED].
 func Dial(ctx context.Context, from netip.Addr, to netip.AddrPort, space provider.PortSpace, revision int, offer provider.Offer) (*Conn, error) {
+	return DialFrom(ctx, sock.Endpoint{Addr: netip.AddrPortFrom(from, 0)}, to, space, revision, offer)
+}
+
+// DialFrom is [Dial] from a chosen port, or with options.
+func DialFrom(ctx context.Context, from sock.Endpoint, to netip.AddrPort, space provider.PortSpace, revision int, offer provider.Offer) (*Conn, error) {
 	if revision != 1 && revision != 2 {
 		return nil, fmt.Errorf("MPA revision %d is not supported, only 1 and 2", revision)
 	}
@@ -35,7 +40,7 @@ func Dial(ctx context.Context, from netip.Addr, to netip.AddrPort, space provide
 	if revision == 2 {
 		request.Flags |= mpa.Enhanced
 	}
-	tcp, err := sock.DialTCP(ctx, from, to)
+	tcp, err := from.Dial(ctx, to)
 	if err != nil {
 		return nil, err
 	}
