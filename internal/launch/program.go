@@ -49,7 +49,7 @@ func (p *Plan) start(args []string, execute func(path string, args []string) err
 		return &StartError{args[0], err}
 	}
 	if reason := whyNoDropin(path); reason != "" {
-		p.warn(fmt.Errorf("%s %s, so it cannot use Weft's libraries", path, reason))
+		p.warn(fmt.Errorf("%s %s, so it cannot load Weft's libraries itself", path, reason))
 	}
 	switch err = execute(path, args); {
 	case errors.Is(err, syscall.ENOEXEC) && isText(path):
@@ -112,8 +112,8 @@ func isText(path string) bool {
 // whyNoDropin says what keeps the loader from preloading into a program. It is empty if nothing is known to.
 func whyNoDropin(path string) string {
 	info, err := os.Stat(path)
-	if err != nil {
-		return ""
+	if self, _ := os.Stat("/proc/self/exe"); err != nil || os.SameFile(info, self) {
+		return "" // weft needs no libraries
 	}
 	file, err := elf.Open(path)
 	if err != nil {
