@@ -10,6 +10,7 @@ import (
 // A CQ is a completion queue. It must have room for every completion that its
 // queue pairs can have outstanding: one more is an [EventCQOverflow].
 type CQ struct {
+	handle[provider.CQ]
 	impl provider.CQ
 }
 
@@ -20,6 +21,7 @@ func (d *Device) NewCQ(size int) (*CQ, error) {
 	if cq.impl, err = d.impl.NewCQ(size, cq); err != nil {
 		return nil, err
 	}
+	cq.handle = provider.Wrap(cq.impl)
 	return cq, nil
 }
 

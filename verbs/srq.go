@@ -7,6 +7,7 @@ import (
 
 // An SRQ is a receive queue that many queue pairs share.
 type SRQ struct {
+	handle[provider.SRQ]
 	impl provider.SRQ
 }
 
@@ -17,6 +18,7 @@ func (pd *PD) NewSRQ(attr SRQAttr) (*SRQ, error) {
 	if srq.impl, err = pd.impl.NewSRQ(attr, srq); err != nil {
 		return nil, err
 	}
+	srq.handle = provider.Wrap(srq.impl)
 	return srq, nil
 }
 

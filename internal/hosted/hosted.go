@@ -25,12 +25,12 @@ func Mark(fd int) {
 	}
 }
 
-// MarkConn is Mark for a connection or a listener of package net.
-func MarkConn(c syscall.Conn) {
-	if !Active() {
-		return
+// Marked is Mark for what a call of package net has returned.
+func Marked[Conn any](c Conn, err error) (Conn, error) {
+	if socket, ok := any(c).(syscall.Conn); ok && err == nil && Active() {
+		if raw, err := socket.SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { Mark(int(fd)) }) // likewise
+		}
 	}
-	if raw, err := c.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { Mark(int(fd)) }) // likewise
-	}
+	return c, err
 }

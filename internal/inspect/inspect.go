@@ -21,6 +21,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/weft-rdma/weft/internal/hosted"
 	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/sock"
 )
@@ -47,7 +48,7 @@ func Self() Process {
 // Serve answers [Collect] with what describe fills in, until stop is called.
 func Serve(describe func(*Process)) (stop func(), err error) {
 	describer.Store(&describe)
-	l, err := net.ListenUnix("unix", &net.UnixAddr{Name: namePrefix + rand.Text()})
+	l, err := hosted.Marked(net.ListenUnix("unix", &net.UnixAddr{Name: namePrefix + rand.Text()}))
 	if err != nil {
 		return nil, err
 	}

@@ -13,6 +13,8 @@ type Device interface {
 	NextEvent(ctx context.Context) (Event, error)
 	NewPD() (PD, error)
 	NewCQ(size int, owner any) (CQ, error)
+	// Flush sends what is being held back, because the process is about to exit.
+	Flush()
 	Close() error
 	Connector
 }
@@ -52,6 +54,8 @@ type CQ interface {
 	Wait(ctx context.Context, out []WC) (int, error)
 	Arm(solicitedOnly bool) error
 	Notified() <-chan struct{}
+	// OnNotify has notifications call notify, which must not block, in place of that channel.
+	OnNotify(notify func())
 	Size() int
 	Resize(size int) error
 	Close() error
@@ -72,6 +76,8 @@ type QP interface {
 	Num() uint32
 	PostSend(list []SendWR) (posted int, err error)
 	PostRecv(list []RecvWR) (posted int, err error)
+	// SendRoom returns how many more requests the send queue takes.
+	SendRoom() int
 	PostBind(mw MW, mr MR, bind Bind) (rkey uint32, err error)
 	Modify(attr QPAttr, mask AttrMask) error
 	Attr() QPAttr

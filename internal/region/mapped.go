@@ -14,6 +14,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 // Up to this size every page is touched, which is quicker than asking the kernel. Beyond it,
@@ -31,7 +33,7 @@ func CheckMapped(buf []byte, write bool) error {
 	}
 	var ok bool
 	switch {
-	case len(buf) <= touchUpTo && !raceEnabled: // the detector's atomics cannot survive a fault
+	case len(buf) <= touchUpTo && !raceEnabled && !hosted.Active(): // neither the detector's atomics nor a C program survive a fault
 		ok = touches(buf, write)
 	case len(buf) <= touchUpTo && canPopulate():
 		ok = populates(buf, write)

@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 // Prefix starts every name, as /proc/net/unix shows it.
@@ -21,13 +23,13 @@ const network = "unixpacket"
 // Listen claims name in this network namespace. It fails with EADDRINUSE if
 // the name is taken.
 func Listen(name string) (*net.UnixListener, error) {
-	return net.ListenUnix(network, &net.UnixAddr{Name: Prefix + name})
+	return hosted.Marked(net.ListenUnix(network, &net.UnixAddr{Name: Prefix + name}))
 }
 
 // Dial connects to the holder of name without waiting for it to accept. It
 // fails with ECONNREFUSED if nobody holds the name.
 func Dial(name string) (*net.UnixConn, error) {
-	return net.DialUnix(network, nil, &net.UnixAddr{Name: Prefix + name})
+	return hosted.Marked(net.DialUnix(network, nil, &net.UnixAddr{Name: Prefix + name}))
 }
 
 // Peer returns the kernel's record of who is at the other end of c.

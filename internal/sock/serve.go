@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 const acceptRetry = 20 * time.Millisecond
@@ -17,7 +19,7 @@ const acceptRetry = 20 * time.Millisecond
 func Serve[Conn any](accept func() (Conn, error), handle func(Conn)) {
 	spare.keep()
 	for {
-		switch c, err := accept(); {
+		switch c, err := hosted.Marked(accept()); {
 		case err == nil:
 			handle(c)
 		case errors.Is(err, net.ErrClosed):

@@ -14,6 +14,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 // A Socket is a connected socket. Its owner makes sure that no call overlaps Close.
@@ -33,7 +35,12 @@ func Detach(c syscall.Conn) (s Socket, err error) {
 // Pair returns two sockets that are connected to each other.
 func Pair() (a, b Socket, err error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
-	return Socket{fds[0]}, Socket{fds[1]}, os.NewSyscallError("socketpair", err)
+	if err != nil {
+		return a, b, os.NewSyscallError("socketpair", err)
+	}
+	hosted.Mark(fds[0])
+	hosted.Mark(fds[1])
+	return Socket{fds[0]}, Socket{fds[1]}, nil
 }
 
 // FD is for a poller to watch.

@@ -11,6 +11,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 // keepAlive is what Linux's rds_tcp uses.
@@ -43,7 +45,7 @@ func listen(addr netip.AddrPort, control func(_, _ string, _ syscall.RawConn) er
 	}
 	config := net.ListenConfig{KeepAliveConfig: keepAlive, Control: control}
 	config.SetMultipathTCP(false) // its queue lengths and TCP_INFO mean something else
-	l, err := config.Listen(context.Background(), network, address)
+	l, err := hosted.Marked(config.Listen(context.Background(), network, address))
 	if err != nil {
 		return nil, err
 	}
@@ -60,7 +62,7 @@ func dial(ctx context.Context, from, to netip.AddrPort, control func(_, _ string
 	if from.IsValid() {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(from)
 	}
-	c, err := dialer.DialContext(ctx, "tcp", to.String())
+	c, err := hosted.Marked(dialer.DialContext(ctx, "tcp", to.String()))
 	if err != nil {
 		return nil, err
 	}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 const (
@@ -132,13 +133,20 @@ func (w *Waiter) yield(start time.Duration) time.Duration {
 // Yield lets other goroutines and threads run, for a caller that polls without
 // end and has found nothing for a while. With timers, Go's timers run too.
 func Yield(timers bool) {
+	// A C program's thread takes two thread switches to step aside, and leaves processors spare.
+	if !hosted.Active() {
+		yieldProcessor(timers)
+	}
+	yieldThread()
+}
+
+func yieldProcessor(timers bool) {
 	now := clock.Now()
 	if ready := othersAreReady(now); ready > 0 {
 		stepAside(now, ready)
 	} else if timers {
 		runtime.Gosched()
 	}
-	yieldThread()
 }
 
 func yieldThread() { _, _, _ = syscall.RawSyscall(syscall.SYS_SCHED_YIELD, 0, 0, 0) } // cannot fail on Linux

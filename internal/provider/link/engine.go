@@ -127,6 +127,22 @@ func (e *Engine) Help() bool {
 	return !e.closed && (e.runTask() || e.Readable.Help())
 }
 
+// Flush waits for the tasks that are due, such as writing that was put off.
+func (e *Engine) Flush() {
+	e.helping.RLock()
+	defer e.helping.RUnlock()
+	if e.closed {
+		return
+	}
+	done := make(doneTask)
+	e.Later(done)
+	<-done
+}
+
+type doneTask chan struct{}
+
+func (t doneTask) Run() { close(t) }
+
 func (e *Engine) noteClaim(s *Source) {
 	e.mu.Lock()
 	defer e.mu.Unlock()

@@ -37,6 +37,7 @@ type cq struct {
 
 	wake     chan struct{} // for one sleeper, who passes it on
 	notified chan struct{}
+	onNotify func() // or nil; guarded by mu
 
 	progress
 }
@@ -89,8 +90,11 @@ func (c *cq) push(wc *provider.WC, solicited bool) (position uint64, err error) 
 
 func (c *cq) notify(solicited bool) {
 	if c.armed == armedAll || c.armed == armedSolicited && solicited {
-		c.armed = disarmed
-		spin.Signal(c.notified)
+		if c.armed = disarmed; c.onNotify != nil {
+			c.onNotify()
+		} else {
+			spin.Signal(c.notified)
+		}
 	}
 }
 
@@ -141,6 +145,12 @@ func (c *cq) Arm(solicitedOnly bool) error {
 }
 
 func (c *cq) Notified() <-chan struct{} { return c.notified }
+
+func (c *cq) OnNotify(notify func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.onNotify = notify
+}
 
 func (c *cq) Size() int {
 	c.mu.Lock()

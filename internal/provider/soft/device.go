@@ -187,6 +187,15 @@ func (d *device) stop() {
 	}
 }
 
+func (d *device) Flush() {
+	for i := range d.qps {
+		if q := d.qps[i].Load(); q != nil {
+			q.Acknowledge()
+		}
+	}
+	d.engine.Flush()
+}
+
 func (d *device) Close() error {
 	d.mu.Lock()
 	pds, cqs := d.counts[kindPD], d.counts[kindCQ]

@@ -93,10 +93,18 @@ func (sq *sendQueue) forgetProgress() {
 // hasRoom frees places as an adapter does: when a completion has been taken from
 // the CQ, that of its request and all before. So a CQ as large as the queue cannot overflow.
 func (q *qp) hasRoom() bool {
+	return q.sq.tail-q.sq.freed < q.sq.size || q.reclaim() > 0
+}
+
+func (q *qp) SendRoom() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return int(q.reclaim())
+}
+
+// reclaim returns the number of free places.
+func (q *qp) reclaim() uint32 {
 	sq := &q.sq
-	if sq.tail-sq.freed < sq.size {
-		return true
-	}
 	taken := q.sendCQ.taken.Load()
 	for i := sq.freed; i != sq.head; i++ {
 		if w := sq.at(i); w.flags&provider.Unsignalled == 0 {
@@ -106,7 +114,7 @@ func (q *qp) hasRoom() bool {
 			sq.freed = i + 1
 		}
 	}
-	return sq.tail-sq.freed < sq.size
+	return sq.size - (sq.tail - sq.freed)
 }
 
 var errSendQueueFull = full("the send queue is full; a request keeps its place until its completion, or a later one, has been polled")

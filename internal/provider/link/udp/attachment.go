@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-rdma/weft/internal/hosted"
 	"github.com/weft-rdma/weft/internal/provider"
 )
 
@@ -131,6 +132,7 @@ func (a attachment) open(local netip.AddrPort, setOptions func(fd int) error) (i
 	if err != nil {
 		return -1, os.NewSyscallError("socket", err)
 	}
+	hosted.Mark(fd)
 	err = os.NewSyscallError("setsockopt", cmp.Or(
 		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, socketBuffer),
 		unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer),

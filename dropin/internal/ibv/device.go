@@ -1,0 +1,178 @@
+//go:build dropin
+
+package ibv
+
+// #include <stdlib.h>
+// #include "engine.h"
+import "C"
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"sync"
+	"unsafe"
+
+	"github.com/weft-rdma/weft/dropin/internal/bridge"
+	"github.com/weft-rdma/weft/internal/provider"
+	"github.com/weft-rdma/weft/verbs"
+)
+
+// An openDevice is an ibv_context.
+type openDevice struct {
+	*verbs.Device
+	c      *C.struct_weft_context
+	retire func()
+	events asyncEvents
+	shifts shifts
+}
+
+var openDevices bridge.Table[openDevice]
+
+func init() {
+	bridge.OnExit(func() {
+		for d := range openDevices.All() {
+			provider.Unwrap(d.Device).Flush()
+		}
+	})
+}
+
+func findDevice(c *C.struct_ibv_context) *openDevice {
+	if c == nil {
+		return nil
+	}
+	var whole *C.struct_weft_context
+	offset := unsafe.Offsetof(whole.verbs) + unsafe.Offsetof(whole.verbs.context)
+	whole = (*C.struct_weft_context)(unsafe.Add(unsafe.Pointer(c), -int(offset)))
+	return openDevices.Get(uint32(whole.handle), unsafe.Pointer(whole))
+}
+
+// Device returns the device of a struct ibv_context, or nil.
+func Device(context unsafe.Pointer) *verbs.Device {
+	if d := findDevice((*C.struct_ibv_context)(context)); d != nil {
+		return d.Device
+	}
+	return nil
+}
+
+// They are never freed, so a program may keep one after freeing its list, as many do.
+var listedDevices = sync.OnceValue(func() (list []*C.struct_ibv_device) {
+	for i, name := range verbs.Devices() {
+		c := &allocate[C.struct_weft_device]().device
+		c.node_type, c.transport_type = C.IBV_NODE_CA, C.IBV_TRANSPORT_IB
+		node := fmt.Sprint("uverbs", i)
+		setText(c.name[:], name)
+		setText(c.dev_name[:], node)
+		setText(c.dev_path[:], "/sys/class/infiniband_verbs/"+node)
+		setText(c.ibdev_path[:], "/sys/class/infiniband/"+name)
+		list = append(list, c)
+	}
+	return list
+})
+
+//export weft_ibv_get_device_list
+func weft_ibv_get_device_list(list ***C.struct_ibv_device, count *C.int) C.int {
+	devices := listedDevices()
+	terminated := append(slices.Clone(devices), nil)
+	*list = (**C.struct_ibv_device)(C.malloc(C.size_t(len(terminated)) * C.size_t(unsafe.Sizeof(*list))))
+	// Fresh memory holds rubbish, which a store of a pointer would show to the collector.
+	for i, device := range terminated {
+		unsafe.Slice((*uintptr)(unsafe.Pointer(*list)), len(terminated))[i] = uintptr(unsafe.Pointer(device))
+	}
+	*count = C.int(len(devices))
+	return 0
+}
+
+func open(device *C.struct_ibv_device) (*verbs.Device, error) {
+	if device == nil {
+		return nil, bridge.ErrUnknownObject
+	}
+	return verbs.Open(C.GoString(&device.name[0]))
+}
+
+//export weft_ibv_get_device_guid
+func weft_ibv_get_device_guid(device *C.struct_ibv_device, guid *C.__be64) C.int {
+	d, err := open(device)
+	if err == nil {
+		*guid = C.__be64(swap64(d.Attr().GUID))
+		err = d.Close()
+	}
+	return refuse("ibv_get_device_guid", err)
+}
+
+//export weft_ibv_get_device_index
+func weft_ibv_get_device_index(device *C.struct_ibv_device, index *C.int) C.int {
+	*index = C.int(slices.Index(verbs.Devices(), C.GoString(&device.name[0])))
+	return 0
+}
+
+//export weft_ibv_open_device
+func weft_ibv_open_device(device *C.struct_ibv_device, out **C.struct_weft_context) C.int {
+	opened, err := open(device)
+	if err != nil {
+		return refuse("ibv_open_device", err)
+	}
+	d := &openDevice{Device: opened}
+	if err := d.events.start(opened); err != nil {
+		_ = opened.Close() // nothing can be using it
+		return refuse("ibv_open_device", err)
+	}
+	d.retire = bridge.Count(func() bridge.Counters { return bridge.Counters{Verbs: opened.Counters()} })
+	d.c = allocate[C.struct_weft_context]()
+	c := &d.c.verbs.context
+	c.device, c.cmd_fd, c.async_fd, c.num_comp_vectors = device, -1, C.int(d.events.queue.FD()), completionVectors
+	d.c.handle = enter(&openDevices, d.c, d)
+	*out = d.c
+	return 0
+}
+
+// As the kernel does, this destroys whatever the program has left.
+//
+//export weft_ibv_close_device
+func weft_ibv_close_device(c *C.struct_ibv_context) C.int {
+	d := findDevice(c)
+	if d == nil {
+		return unknown("ibv_close_device")
+	}
+	if err := d.closeLeftovers(); err != nil {
+		return refuse("ibv_close_device", err)
+	}
+	if err := d.Close(); err != nil {
+		return refuse("ibv_close_device", err)
+	}
+	d.retire()
+	d.events.queue.Close()
+	release(&openDevices, d.c.handle, d.c)
+	return 0
+}
+
+// A child is an object that belongs to an opened device.
+type child[T any] interface {
+	*T
+	belongsTo(*openDevice) bool
+	abandon() error
+}
+
+// owned is embedded in each child.
+type owned struct{ device *openDevice }
+
+func (o *owned) belongsTo(d *openDevice) bool { return o.device == d }
+
+// abandonAll closes the objects, and leaves their structures allocated, as libibverbs does.
+func abandonAll[T any, P child[T]](d *openDevice, table *bridge.Table[T]) error {
+	for object := range table.All() {
+		if P(object).belongsTo(d) {
+			if err := P(object).abandon(); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (d *openDevice) closeLeftovers() error {
+	return cmp.Or(
+		abandonAll(d, &queuePairs), abandonAll(d, &windows), abandonAll(d, &regions), abandonAll(d, &addressHandles),
+		abandonAll(d, &sharedQueues), abandonAll(d, &completionQueues), abandonAll(d, &domains),
+	)
+}
