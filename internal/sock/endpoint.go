@@ -10,6 +10,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 // An Endpoint is the local end of TCP connections, with its options.
@@ -62,6 +64,7 @@ func (e Endpoint) Reserve() (_ *Reservation, err error) {
 	if err != nil {
 		return nil, os.NewSyscallError("socket", err)
 	}
+	hosted.Mark(fd)
 	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) // cannot fail
 	if e.V6Only && ip.Is6() {
 		_ = unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 1) // likewise

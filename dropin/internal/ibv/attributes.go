@@ -85,6 +85,15 @@ func (qp *queuePair) pathTo(dest verbs.AHAttr, port int) C.struct_ibv_ah_attr {
 	return path
 }
 
+func encodeAttr(a verbs.QPAttr) C.struct_ibv_qp_attr {
+	return C.struct_ibv_qp_attr{
+		qp_state: uint32(a.State), cur_qp_state: uint32(a.State), port_num: C.uint8_t(a.Port), pkey_index: C.uint16_t(a.PKeyIndex),
+		qp_access_flags: C.uint(a.Access), qkey: C.uint32_t(a.QKey), dest_qp_num: C.uint32_t(a.DestQPN), path_mtu: encodeMTU(a.MTU),
+		rq_psn: C.uint32_t(a.RecvPSN), sq_psn: C.uint32_t(a.SendPSN), max_dest_rd_atomic: C.uint8_t(a.IRD), max_rd_atomic: C.uint8_t(a.ORD),
+		min_rnr_timer: C.uint8_t(a.MinRNRTimer), rnr_retry: C.uint8_t(a.RNRRetry), timeout: C.uint8_t(a.Timeout), retry_cnt: C.uint8_t(a.RetryCount),
+	}
+}
+
 //export weft_ibv_query_qp
 func weft_ibv_query_qp(c *C.struct_ibv_qp, attr *C.struct_ibv_qp_attr, init *C.struct_ibv_qp_init_attr) C.int {
 	qp := findQP(c)
@@ -93,13 +102,8 @@ func weft_ibv_query_qp(c *C.struct_ibv_qp, attr *C.struct_ibv_qp_attr, init *C.s
 	}
 	a := qp.Attr()
 	c.state = uint32(a.State)
-	*attr = C.struct_ibv_qp_attr{
-		qp_state: c.state, cur_qp_state: c.state, port_num: C.uint8_t(a.Port), pkey_index: C.uint16_t(a.PKeyIndex),
-		qp_access_flags: C.uint(a.Access), qkey: C.uint32_t(a.QKey), cap: qp.capacity(),
-		ah_attr: qp.pathTo(a.Dest, a.Port), dest_qp_num: C.uint32_t(a.DestQPN), path_mtu: encodeMTU(a.MTU),
-		rq_psn: C.uint32_t(a.RecvPSN), sq_psn: C.uint32_t(a.SendPSN), max_dest_rd_atomic: C.uint8_t(a.IRD), max_rd_atomic: C.uint8_t(a.ORD),
-		min_rnr_timer: C.uint8_t(a.MinRNRTimer), rnr_retry: C.uint8_t(a.RNRRetry), timeout: C.uint8_t(a.Timeout), retry_cnt: C.uint8_t(a.RetryCount),
-	}
+	*attr = encodeAttr(a)
+	attr.cap, attr.ah_attr = qp.capacity(), qp.pathTo(a.Dest, a.Port)
 	if init != nil {
 		// The program may have passed rubbish, which a store of a pointer would show to the collector.
 		clear(unsafe.Slice((*byte)(unsafe.Pointer(init)), unsafe.Sizeof(*init)))
