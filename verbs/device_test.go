@@ -137,3 +137,12 @@ func exhaust[Object io.Closer](t *rig.T, room int, create func() (Object, error)
 		t.Must(object.Close())
 	}
 }
+
+func TestTheFirstDatagramWithinAProcessLeavesAsItIsPosted(tt *testing.T) {
+	rig.OnEach(tt, eachLink, func(t *rig.T) {
+		a, b := t.Pair(verbs.QPConfig{Type: verbs.UD})
+		a.Post(a.SendTo(b, nil))
+		n, err := a.SendCQ.Poll(make([]verbs.WC, 1))
+		t.Want(n == 1, "polling found %d completions, with error %v", n, err)
+	})
+}

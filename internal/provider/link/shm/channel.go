@@ -61,6 +61,8 @@ type Channel struct {
 	phase  atomic.Uint32
 	source *link.Source
 
+	withinProcess bool // set under the hub's lock, by the end that dials
+
 	// Set before the phase is up.
 	pid       int
 	mem       []byte

@@ -10,8 +10,10 @@
 package shm
 
 import (
+	"context"
 	"errors"
 	"net"
+	"os"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -38,6 +40,9 @@ const (
 
 // After a failure to connect, datagrams to that slot are dropped for this long.
 const datagramHoldOff = 100 * time.Millisecond
+
+// The first datagram to another device of this process waits this long at most for their channel.
+const ownHandshakePatience = time.Second
 
 // QPN joins a slot and an index.
 func QPN(slot int, index uint32) uint32 { return uint32(slot)<<indexBits | index }
@@ -146,7 +151,13 @@ func (h *Hub) Route(slot int) *Channel {
 	}
 	c := h.bySlot[slot].Load()
 	if c == nil || c.is(dead) && c.deadFor() > datagramHoldOff {
-		c, _ = h.Connect(slot)
+		if c, _ = h.Connect(slot); c != nil && c.withinProcess {
+			// Tests that open both ends expect a datagram to leave at once, as from an adapter.
+			// Unlike another process, this one cannot be stopped, so the wait is short.
+			ctx, cancel := context.WithTimeout(context.Background(), ownHandshakePatience)
+			_ = c.Await(ctx) // or else the datagram waits, as it would for another process
+			cancel()
+		}
 	}
 	return c
 }
@@ -180,6 +191,10 @@ func (h *Hub) Connect(slot int) (*Channel, error) {
 		return nil, err
 	}
 	c := h.add(slot)
+	if conn != nil {
+		peer, err := shm.Peer(conn)
+		c.withinProcess = err == nil && int(peer.Pid) == os.Getpid()
+	}
 	h.engine.Running.Go(func() { h.dial(c, conn) })
 	return c, nil
 }
