@@ -101,9 +101,13 @@ func (qp *QP) PostRecv(list ...RecvWR) error {
 
 // PostBind queues a request that binds a window to part of mr, which needs the
 // [WindowBind] right. It returns the new key, which a later Send may carry at once.
+// To unbind a window of type 1, mr may be nil.
 func (qp *QP) PostBind(mw *MW, mr *MR, bind Bind) (rkey uint32, err error) {
-	if mw == nil || mr == nil {
-		return 0, invalid("a bind needs a window and a region")
+	if mw == nil {
+		return 0, invalid("a bind needs a window")
+	}
+	if mr == nil {
+		return qp.impl.PostBind(mw.impl, nil, bind)
 	}
 	return qp.impl.PostBind(mw.impl, mr.impl, bind)
 }

@@ -98,6 +98,8 @@ func objectsOfAnotherDeviceAreRefused(t *rig.T) {
 	ours, theirs := a.Buffer(8), b.Buffer(8)
 	t.WantError(rig.ErrOf(a.QP.PostBind(b.MW(verbs.MWType1), ours.MR, verbs.Bind{Buf: ours.Bytes()})), syscall.EINVAL)
 	t.WantError(rig.ErrOf(a.QP.PostBind(a.MW(verbs.MWType1), theirs.MR, verbs.Bind{Buf: theirs.Bytes()})), syscall.EINVAL)
+	t.WantError(rig.ErrOf(a.QP.PostBind(a.MW(verbs.MWType1), nil, verbs.Bind{Buf: ours.Bytes()})), syscall.EINVAL, "needs a region")
+	t.WantError(rig.ErrOf(a.QP.PostBind(a.MW(verbs.MWType2), nil, verbs.Bind{})), syscall.EINVAL, "needs a region")
 	t.WantError(rig.ErrOf(a.QP.PostBind(nil, nil, verbs.Bind{})), syscall.EINVAL)
 }
 

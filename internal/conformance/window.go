@@ -101,6 +101,10 @@ func aWindowsKeyCanBeRevoked(t *rig.T) {
 		{"close type 1", verbs.MWType1, closeIt},
 		{"close type 2", verbs.MWType2, closeIt},
 		{"unbind", verbs.MWType1, func(w *window) { w.bind(verbs.Bind{}) }},
+		{"unbind with no region", verbs.MWType1, func(w *window) {
+			t.Must(rig.ErrOf(w.b.QP.PostBind(w.mw, nil, verbs.Bind{})))
+			w.b.Sent(0)
+		}},
 		{"bind again", verbs.MWType1, func(w *window) {
 			w.bind(w.usual())
 			w.wantWritable(w.write(w.a, 8, 8), 8)

@@ -56,6 +56,8 @@ type CQ interface {
 	Notified() <-chan struct{}
 	// OnNotify has notifications call notify, which must not block, in place of that channel.
 	OnNotify(notify func())
+	// Purge removes a queue pair's completions.
+	Purge(qpn uint32)
 	Size() int
 	Resize(size int) error
 	Close() error

@@ -66,7 +66,9 @@ func weft_ibv_modify_qp(c *C.struct_ibv_qp, attr *C.struct_ibv_qp_attr, bits C.i
 		qp.path = attr.ah_attr
 	}
 	if mask&verbs.AttrState != 0 {
-		c.state = attr.qp_state
+		if c.state = attr.qp_state; c.state == C.IBV_QPS_RESET {
+			qp.purgeCompletions()
+		}
 	}
 	return 0
 }

@@ -9,9 +9,12 @@ import "C"
 import (
 	"cmp"
 	"fmt"
+	"os"
 	"slices"
 	"sync"
 	"unsafe"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
 	"github.com/weft-rdma/weft/internal/provider"
@@ -25,6 +28,8 @@ type openDevice struct {
 	retire func()
 	events asyncEvents
 	shifts shifts
+
+	commandFD int // takes no commands, but programs duplicate it and set its flags
 }
 
 var openDevices bridge.Table[openDevice]
@@ -113,17 +118,27 @@ func weft_ibv_open_device(device *C.struct_ibv_device, out **C.struct_weft_conte
 		return refuse("ibv_open_device", err)
 	}
 	d := &openDevice{Device: opened}
-	if err := d.events.start(opened); err != nil {
+	if err := d.openDescriptors(); err != nil {
 		_ = opened.Close() // nothing can be using it
 		return refuse("ibv_open_device", err)
 	}
 	d.retire = bridge.Count(func() bridge.Counters { return bridge.Counters{Verbs: opened.Counters()} })
 	d.c = allocate[C.struct_weft_context]()
 	c := &d.c.verbs.context
-	c.device, c.cmd_fd, c.async_fd, c.num_comp_vectors = device, -1, C.int(d.events.queue.FD()), completionVectors
+	c.device, c.cmd_fd, c.async_fd, c.num_comp_vectors = device, C.int(d.commandFD), C.int(d.events.queue.FD()), completionVectors
 	d.c.handle = enter(&openDevices, d.c, d)
 	*out = d.c
 	return 0
+}
+
+func (d *openDevice) openDescriptors() (err error) {
+	if d.commandFD, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
+		return os.NewSyscallError("eventfd", err)
+	}
+	if err = d.events.start(d.Device); err != nil {
+		unix.Close(d.commandFD)
+	}
+	return err
 }
 
 // As the kernel does, this destroys whatever the program has left.
@@ -142,6 +157,7 @@ func weft_ibv_close_device(c *C.struct_ibv_context) C.int {
 	}
 	d.retire()
 	d.events.queue.Close()
+	unix.Close(d.commandFD)
 	release(&openDevices, d.c.handle, d.c)
 	return 0
 }

@@ -113,7 +113,19 @@ func (s *shifts) find(lkey uint32) uint64 {
 	return offset
 }
 
-func (pd *domain) register(address, length, iova uint64, access C.uint) (*verbs.MR, error) {
+// set notes a region's offset, in place of any that its key had.
+func (s *shifts) set(lkey uint32, offset uint64) {
+	if offset == 0 {
+		if _, had := s.byKey.LoadAndDelete(lkey); had {
+			s.count.Add(-1)
+		}
+	} else if _, had := s.byKey.Swap(lkey, offset); !had {
+		s.count.Add(1)
+	}
+}
+
+// register makes a region, which replaces old unless that is nil.
+func (pd *domain) register(old *verbs.MR, address, length, iova uint64, access C.uint) (mr *verbs.MR, err error) {
 	// HUGETLB is a hint. The optional bits are defined as ones that a device may ignore.
 	const ignored = C.IBV_ACCESS_OPTIONAL_RANGE | C.IBV_ACCESS_HUGETLB | C.IBV_ACCESS_ZERO_BASED
 	var buf []byte
@@ -129,22 +141,15 @@ func (pd *domain) register(address, length, iova uint64, access C.uint) (*verbs.
 	if access&C.IBV_ACCESS_ZERO_BASED != 0 {
 		iova = 0
 	}
-	mr, err := pd.RegisterAt(buf, iova, verbs.Access(access&^ignored))
-	if err == nil && iova != address {
-		pd.device.shifts.byKey.Store(mr.LKey(), address-iova)
-		pd.device.shifts.count.Add(1)
+	if rights := verbs.Access(access &^ ignored); old == nil {
+		mr, err = pd.RegisterAt(buf, iova, rights)
+	} else {
+		mr, err = pd.Reregister(old, buf, iova, rights)
+	}
+	if err == nil {
+		pd.device.shifts.set(mr.LKey(), address-iova)
 	}
 	return mr, err
-}
-
-func (d *openDevice) deregister(mr *verbs.MR) error {
-	if err := mr.Deregister(); err != nil {
-		return err
-	}
-	if _, shifted := d.shifts.byKey.LoadAndDelete(mr.LKey()); shifted {
-		d.shifts.count.Add(-1)
-	}
-	return nil
 }
 
 func (mr *memoryRegion) describe(pd *domain, address C.uintptr_t, length C.size_t) {
@@ -159,7 +164,7 @@ func weft_ibv_reg_mr(c *C.struct_ibv_pd, address C.uintptr_t, length C.size_t, i
 	if pd == nil {
 		return unknown("ibv_reg_mr")
 	}
-	made, err := pd.register(uint64(address), uint64(length), uint64(iova), access)
+	made, err := pd.register(nil, uint64(address), uint64(length), uint64(iova), access)
 	if err != nil {
 		return refuse("ibv_reg_mr", err)
 	}
@@ -170,7 +175,7 @@ func weft_ibv_reg_mr(c *C.struct_ibv_pd, address C.uintptr_t, length C.size_t, i
 	return 0
 }
 
-// The region gets new keys, as InfiniBand allows. After a failure it is as it was.
+// The region keeps its keys, as on Mellanox's adapters: programs rely on that.
 //
 //export weft_ibv_rereg_mr
 func weft_ibv_rereg_mr(c *C.struct_ibv_mr, flags C.int, newPD *C.struct_ibv_pd, address C.uintptr_t, length C.size_t, access C.uint) C.int {
@@ -196,12 +201,8 @@ func weft_ibv_rereg_mr(c *C.struct_ibv_mr, flags C.int, newPD *C.struct_ibv_pd, 
 	if pd == nil || pd.device != mr.device {
 		return refuse(call, invalid("the PD is not one of the region's context"))
 	}
-	made, err := pd.register(uint64(address), uint64(length), iova, access)
+	made, err := pd.register(mr.MR, uint64(address), uint64(length), iova, access)
 	if err != nil {
-		return refuse(call, err)
-	}
-	if err := mr.device.deregister(mr.MR); err != nil {
-		_ = mr.device.deregister(made) // nothing can be using it
 		return refuse(call, err)
 	}
 	mr.MR, mr.access = made, access
@@ -215,8 +216,9 @@ func weft_ibv_dereg_mr(c *C.struct_ibv_mr) C.int {
 	if mr == nil {
 		return unknown("ibv_dereg_mr")
 	}
-	err := mr.device.deregister(mr.MR)
+	err := mr.Deregister()
 	if err == nil {
+		mr.device.shifts.set(mr.LKey(), 0)
 		release(&regions, c.handle, c)
 	}
 	return refuse("ibv_dereg_mr", err)

@@ -18,7 +18,7 @@ const pollChunk = 16
 var completionOpcodes = [...]uint32{
 	verbs.OpSend: C.IBV_WC_SEND, verbs.OpSendImm: C.IBV_WC_SEND, verbs.OpSendInvalidate: C.IBV_WC_SEND,
 	verbs.OpWrite: C.IBV_WC_RDMA_WRITE, verbs.OpWriteImm: C.IBV_WC_RDMA_WRITE, verbs.OpRead: C.IBV_WC_RDMA_READ,
-	verbs.OpFetchAdd: C.IBV_WC_FETCH_ADD, verbs.OpCompareSwap: C.IBV_WC_COMP_SWAP,
+	verbs.OpFetchAdd: C.IBV_WC_FETCH_ADD, verbs.OpCompareSwap: C.IBV_WC_COMP_SWAP, verbs.OpAtomicWrite: C.IBV_WC_ATOMIC_WRITE,
 	verbs.OpLocalInvalidate: C.IBV_WC_LOCAL_INV, verbs.OpBind: C.IBV_WC_BIND_MW,
 	verbs.OpRecv: C.IBV_WC_RECV, verbs.OpRecvWriteImm: C.IBV_WC_RECV_RDMA_WITH_IMM,
 }

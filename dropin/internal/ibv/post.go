@@ -112,6 +112,8 @@ func (qp *queuePair) translateSend(wr *verbs.SendWR, c *C.struct_ibv_send_wr) er
 		wr.Op = verbs.OpWrite
 	case C.IBV_WR_RDMA_WRITE_WITH_IMM:
 		wr.Op = verbs.OpWriteImm
+	case C.IBV_WR_ATOMIC_WRITE:
+		wr.Op = verbs.OpAtomicWrite
 	case C.IBV_WR_RDMA_READ: // adapters ignore the inline flag where it has no meaning
 		wr.Op, wr.Flags = verbs.OpRead, wr.Flags&^verbs.Inline
 	case C.IBV_WR_ATOMIC_FETCH_AND_ADD:

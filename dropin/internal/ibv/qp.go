@@ -51,9 +51,12 @@ const (
 	datagramOperations   = C.IBV_QP_EX_WITH_SEND | C.IBV_QP_EX_WITH_SEND_WITH_IMM
 	unreliableOperations = datagramOperations | C.IBV_QP_EX_WITH_RDMA_WRITE | C.IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM |
 		C.IBV_QP_EX_WITH_LOCAL_INV | C.IBV_QP_EX_WITH_BIND_MW | C.IBV_QP_EX_WITH_SEND_WITH_INV
-	reliableOperations = unreliableOperations | C.IBV_QP_EX_WITH_RDMA_READ |
+	reliableOperations = unreliableOperations | C.IBV_QP_EX_WITH_RDMA_READ | C.IBV_QP_EX_WITH_ATOMIC_WRITE |
 		C.IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | C.IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
 )
+
+// The data of ibv_wr_atomic_write is inline, whatever the program has asked for.
+const atomicWriteLen = 8
 
 var services = map[uint32]struct {
 	typ        verbs.QPType
@@ -88,6 +91,9 @@ func configure(attr *C.struct_ibv_qp_init_attr_ex) (config verbs.QPConfig, err e
 		SendWR: atLeastOne(attr.cap.max_send_wr), RecvWR: atLeastOne(attr.cap.max_recv_wr),
 		SendSGE: atLeastOne(attr.cap.max_send_sge), RecvSGE: atLeastOne(attr.cap.max_recv_sge), Inline: int(attr.cap.max_inline_data),
 	}}
+	if config.Cap.Inline > 0 {
+		config.Cap.Inline = max(config.Cap.Inline, atomicWriteLen)
+	}
 	if srq != nil {
 		config.SRQ, config.Cap.RecvWR, config.Cap.RecvSGE = srq.SRQ, 1, 1
 	}
@@ -167,8 +173,16 @@ func (qp *queuePair) close() error {
 	err := qp.Close()
 	if err == nil {
 		qp.device.events.forget(qp.QP)
+		qp.purgeCompletions()
 	}
 	return err
+}
+
+// Mellanox's libraries do this when a queue pair is reset or destroyed, and programs rely on it.
+func (qp *queuePair) purgeCompletions() {
+	config := qp.Config()
+	provider.Unwrap(config.SendCQ).Purge(qp.Num())
+	provider.Unwrap(config.RecvCQ).Purge(qp.Num())
 }
 
 //export weft_ibv_destroy_qp

@@ -8,6 +8,7 @@ import "C"
 import (
 	"math/bits"
 	"slices"
+	"syscall"
 	"unsafe"
 
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
@@ -16,6 +17,9 @@ import (
 
 // Programs spread their CQs over the vectors. Here they are all alike.
 const completionVectors = 64
+
+// As on an adapter, the table has room for more GIDs than the port has, and the rest are empty.
+const gidTableLen = 8
 
 // The encodings of InfiniBand's PortInfo. UCX and Open MPI size their fragments by the link's rate.
 const (
@@ -49,7 +53,7 @@ func weft_ibv_query_device(c *C.struct_ibv_context, out *C.struct_ibv_device_att
 		node_guid: guid, sys_image_guid: guid, vendor_id: C.uint32_t(a.VendorID), vendor_part_id: C.uint32_t(a.PartID),
 		max_mr_size: C.uint64_t(a.MaxMRSize), page_size_cap: pageSizesFrom4K,
 		device_cap_flags: C.IBV_DEVICE_CURR_QP_STATE_MOD | C.IBV_DEVICE_PORT_ACTIVE_EVENT | C.IBV_DEVICE_SYS_IMAGE_GUID |
-			C.IBV_DEVICE_RC_RNR_NAK_GEN | C.IBV_DEVICE_MEM_WINDOW | C.IBV_DEVICE_MEM_WINDOW_TYPE_2B,
+			C.IBV_DEVICE_RC_RNR_NAK_GEN | C.IBV_DEVICE_SRQ_RESIZE | C.IBV_DEVICE_MEM_WINDOW | C.IBV_DEVICE_MEM_WINDOW_TYPE_2B,
 		max_qp: C.int(a.MaxQP), max_qp_wr: C.int(a.MaxWR), max_sge: C.int(a.MaxSGE), max_sge_rd: C.int(a.MaxSGE),
 		max_cq: C.int(a.MaxCQ), max_cqe: C.int(a.MaxCQE), max_mr: C.int(a.MaxMR), max_mw: C.int(a.MaxMR),
 		max_pd: C.int(a.MaxPD), max_ah: C.int(a.MaxAH),
@@ -80,7 +84,7 @@ func weft_ibv_query_port(c *C.struct_ibv_context, port C.uint32_t, out *C.struct
 	}
 	*out = C.struct_ibv_port_attr{
 		state: uint32(a.State), max_mtu: encodeMTU(a.MTU), active_mtu: encodeMTU(a.MTU), max_msg_sz: C.uint32_t(a.MaxMessage),
-		gid_tbl_len: C.int(len(a.GIDs)), pkey_tbl_len: C.uint16_t(len(a.PKeys)), lid: C.uint16_t(a.LID),
+		gid_tbl_len: gidTableLen, pkey_tbl_len: C.uint16_t(len(a.PKeys)), lid: C.uint16_t(a.LID),
 		max_vl_num: oneVirtualLane, active_width: width4X, active_speed: speedEDR,
 		phys_state: physicalLinkUp, link_layer: C.IBV_LINK_LAYER_INFINIBAND,
 	}
@@ -97,11 +101,14 @@ func gidEntry(gid verbs.GID, port, index C.uint32_t) C.struct_ibv_gid_entry {
 //export weft_ibv_query_gid
 func weft_ibv_query_gid(c *C.struct_ibv_context, port, index C.uint32_t, out *C.struct_ibv_gid_entry) C.int {
 	a, err := findPort(c, port)
-	if err == nil && int(index) >= len(a.GIDs) {
-		err = invalid("port %d has no GID at index %d; from index 0 it has %v", port, int32(index), a.GIDs)
-	}
-	if err == nil {
+	switch {
+	case err != nil:
+	case int(index) < len(a.GIDs):
 		*out = gidEntry(a.GIDs[index], port, index)
+	case index < gidTableLen:
+		return C.int(syscall.ENODATA) // which a program that walks the table meets
+	default:
+		err = invalid("port %d has no GID at index %d; from index 0 it has %v", port, int32(index), a.GIDs)
 	}
 	return refuse("ibv_query_gid", err)
 }

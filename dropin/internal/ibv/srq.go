@@ -56,12 +56,32 @@ func weft_ibv_modify_srq(c *C.struct_ibv_srq, attr *C.struct_ibv_srq_attr, mask 
 	switch srq := findSRQ(c); {
 	case srq == nil:
 		err = bridge.ErrUnknownObject
-	case mask&^C.IBV_SRQ_LIMIT != 0:
-		err = unsupported("an SRQ cannot be resized")
-	case mask != 0:
+	case mask == C.IBV_SRQ_LIMIT:
 		err = srq.SetLimit(int(attr.srq_limit))
+	case mask == C.IBV_SRQ_MAX_WR:
+		err = srq.Resize(int(attr.max_wr))
+	case mask == C.IBV_SRQ_LIMIT|C.IBV_SRQ_MAX_WR:
+		err = srq.modify(int(attr.max_wr), int(attr.srq_limit))
+	case mask != 0:
+		err = invalid("the attributes %#x are unknown", mask)
 	}
 	return refuse("ibv_modify_srq", err)
+}
+
+// modify changes both or neither.
+func (srq *sharedQueue) modify(size, limit int) error {
+	if limit > size {
+		return invalid("srq_limit is %d, and max_wr only %d", limit, size)
+	}
+	old := srq.Attr().Limit
+	if err := srq.SetLimit(min(old, limit)); err != nil { // the old one may not fit the new size, nor the new one the old size
+		return err
+	}
+	if err := srq.Resize(size); err != nil {
+		_ = srq.SetLimit(old) // it was valid
+		return err
+	}
+	return srq.SetLimit(limit)
 }
 
 //export weft_ibv_query_srq

@@ -81,13 +81,16 @@ func (qp *queuePair) postBind(wr *C.struct_ibv_send_wr) error {
 
 func (qp *queuePair) bind(c *C.struct_ibv_mw, info *C.struct_ibv_mw_bind_info, bind verbs.Bind) error {
 	mw, mr := findMW(c), findMR(info.mr)
-	if mw == nil || mr == nil {
+	var region *verbs.MR
+	switch {
+	case mw == nil || mr == nil && info.length > 0:
 		return bridge.ErrUnknownObject
+	case info.length > 0:
+		region, bind.Buf = mr.MR, qp.device.buffer(uint64(info.addr), uint64(info.length), mr.LKey())
 	}
-	bind.Buf = qp.device.buffer(uint64(info.addr), uint64(info.length), mr.LKey())
 	bind.ZeroBased = info.mw_access_flags&C.IBV_ACCESS_ZERO_BASED != 0
 	bind.Access = verbs.Access(info.mw_access_flags) & verbs.RemoteAccess
-	key, err := qp.PostBind(mw.MW, mr.MR, bind)
+	key, err := qp.PostBind(mw.MW, region, bind)
 	if err == nil && c._type == C.IBV_MW_TYPE_1 { // the program keeps the key of the other type
 		c.rkey = C.uint32_t(key)
 	}

@@ -177,6 +177,12 @@ static void wr_set_inline_data(struct ibv_qp_ex *qp, void *address, size_t lengt
 	wr_set_inline_data_list(qp, 1, &(struct ibv_data_buf){address, length});
 }
 
+static void wr_atomic_write(struct ibv_qp_ex *qp, uint32_t rkey, uint64_t address, const void *word)
+{
+	begin_rdma(qp, IBV_WR_ATOMIC_WRITE, rkey, address);
+	wr_set_inline_data(qp, (void *)word, sizeof(uint64_t));
+}
+
 static void wr_start(struct ibv_qp_ex *qp)
 {
 	lock_for_call(&qp->qp_base.mutex);
@@ -226,6 +232,7 @@ int add_batch(struct weft_qp *whole, const struct ibv_qp_cap *capacity)
 	qp->wr_rdma_write_imm = wr_rdma_write_imm;
 	qp->wr_atomic_fetch_add = wr_atomic_fetch_add;
 	qp->wr_atomic_cmp_swp = wr_atomic_cmp_swp;
+	qp->wr_atomic_write = wr_atomic_write;
 	qp->wr_bind_mw = wr_bind_mw;
 	qp->wr_set_ud_addr = wr_set_ud_addr;
 	qp->wr_set_sge = wr_set_sge;

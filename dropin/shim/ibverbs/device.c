@@ -102,11 +102,20 @@ ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *
 	return weft_as_errno(error) ? -error : (ssize_t)count;
 }
 
+// To the older calls, an empty entry is one of zeros.
+static int query_gid_or_zeros(struct ibv_context *context, uint8_t port, unsigned index, struct ibv_gid_entry *entry)
+{
+	*entry = (struct ibv_gid_entry){0};
+	int error = WEFT_CALL(weft_ibv_query_gid, context, port, index, entry);
+
+	return weft_as_errno(error == ENODATA ? 0 : error);
+}
+
 int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
 {
 	struct ibv_gid_entry entry;
 
-	if (ibv_query_gid_ex(context, port, index, &entry, 0))
+	if (query_gid_or_zeros(context, port, index, &entry))
 		return -1;
 	*gid = entry.gid;
 	return 0;
@@ -117,7 +126,7 @@ WEFT_PUBLIC int ibv_query_gid_type(struct ibv_context *context, uint8_t port, un
 {
 	struct ibv_gid_entry entry;
 
-	if (ibv_query_gid_ex(context, port, index, &entry, 0))
+	if (query_gid_or_zeros(context, port, index, &entry))
 		return -1;
 	*type = entry.gid_type == IBV_GID_TYPE_ROCE_V2;
 	return 0;

@@ -177,6 +177,20 @@ func (c *cq) Resize(size int) error {
 	return nil
 }
 
+func (c *cq) Purge(qpn uint32) {
+	c.mu.Lock()
+	defer c.unlock()
+	kept := 0
+	for i := range c.count {
+		if wc := &c.ring[(c.head+i)%len(c.ring)]; wc.QPN != qpn {
+			c.ring[(c.head+kept)%len(c.ring)] = *wc
+			kept++
+		}
+	}
+	c.count = kept
+	spin.StoreRelease(&c.taken, c.added-uint64(c.count))
+}
+
 func (c *cq) Close() error {
 	if err := c.beginClose(); err != nil {
 		return err

@@ -270,11 +270,13 @@ func (q *qp) PostBind(mw provider.MW, mr provider.MR, bind provider.Bind) (uint3
 	switch {
 	case q.attr.State < provider.StateRTS:
 		return 0, q.wrongState("a bind", provider.StateRTS)
-	case !windowOK || !regionOK || w.device != q.device || m.device != q.device:
+	case !windowOK || w.device != q.device || mr != nil && (!regionOK || m.device != q.device):
 		return 0, invalid("the window, the region and the queue pair are not of one opened device")
 	case w.isClosed():
 		return 0, errClosed("window")
-	case m.isClosed():
+	case mr == nil && (w.typ != provider.MWType1 || len(bind.Buf) > 0):
+		return 0, invalid("a bind needs a region, unless it unbinds a window of type 1")
+	case mr != nil && m.isClosed():
 		return 0, errClosed("region")
 	case q.typ == provider.UD:
 		return 0, invalid("a UD queue pair cannot bind a window")

@@ -94,7 +94,7 @@ func (w *window) unbind() {
 // A binding is a bind that has been posted.
 type binding struct {
 	window    *window
-	mr        *memoryRegion
+	mr        *memoryRegion // may be nil if length is 0
 	address   uintptr
 	length    int
 	access    provider.Access
@@ -120,19 +120,21 @@ func (b *binding) apply(q *qp) error {
 	w, mr := b.window, b.mr
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	offset := uint64(b.address - region.Address(mr.Mem))
 	switch {
 	case w.freed:
 		return errors.New("the window is closed")
 	case w.typ == provider.MWType2 && w.mr != nil:
 		return errors.New("a window of type 2 must be invalidated before it is bound again")
-	case w.domain != q.domain || mr.Domain != q.domain:
+	case w.domain != q.domain || mr != nil && mr.Domain != q.domain:
 		return errors.New("the window, the region and the queue pair are not of one protection domain")
 	case b.length == 0 && w.typ == provider.MWType1:
 		w.unbind()
 		return nil
 	case b.length == 0:
 		return errors.New("a window of type 2 cannot be empty")
+	}
+	offset := uint64(b.address - region.Address(mr.Mem))
+	switch {
 	case mr.Access&provider.WindowBind == 0:
 		return errors.New("the region lacks WindowBind")
 	case b.access&(provider.RemoteWrite|provider.RemoteAtomic) != 0 && mr.Access&provider.LocalWrite == 0:
