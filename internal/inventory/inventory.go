@@ -145,7 +145,7 @@ func describe(name string) (Device, error) {
 			return Device{}, err
 		}
 		port := Port{
-			Number: number, State: p.State, PhysicalState: linkUp, LinkLayer: p.LinkLayer, GUID: device.NodeGUID, LID: uint32(p.LID),
+			Number: number, State: p.State, PhysicalState: linkUp, LinkLayer: p.LinkLayer, GUID: interfaceID(p.GIDs[0]), LID: uint32(p.LID),
 			MTU: p.MTU, MaxMessage: p.MaxMessage, PKeyTableLen: len(p.PKeys), GIDTableLen: len(p.GIDs),
 		}
 		if p.State == verbs.PortDown {
