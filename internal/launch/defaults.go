@@ -11,8 +11,8 @@ const mcaPrefix = "OMPI_MCA_"
 
 // defaults make other software choose the device. Each yields to the user's own setting.
 //
-// The two lists that exclude "weft", a component that does not exist, can be told from a user's.
-// By them dropin/shim/preload/mpi.c sees a BTL chosen later, as by mpirun --mca, and turns UCX off.
+// No PML is named weft, so excluding it allows them all, in words that can be told from a user's.
+// By that dropin/shim/preload/mpi.c turns UCX off if a BTL is chosen later, as by mpirun --mca.
 var defaults = []Variable{
 	// Debian's configuration excludes UCX, and UCX's PML yields unless the adapter is Mellanox's.
 	{mcaPrefix + "pml", "^weft"},
@@ -21,12 +21,9 @@ var defaults = []Variable{
 	{"UCX_TLS", "rc_verbs,ud_verbs,self"},
 
 	// For pml=ob1, and for an Open MPI built without UCX: this leaves openib and self.
-	{mcaPrefix + "btl", "^weft,vader,sm,smcuda,tcp,uct,ofi,usnic"},
+	{mcaPrefix + "btl", "^vader,sm,smcuda,tcp,uct,ofi,usnic"},
 	{mcaPrefix + "btl_openib_allow_ib", "1"},
 	{mcaPrefix + "btl_openib_warn_no_device_params_found", "0"},
-
-	// AddressSanitizer otherwise refuses to start behind a preloaded library.
-	{"ASAN_OPTIONS", "verify_asan_link_order=0"},
 }
 
 // defaultVariables leaves out what the user has set, in the environment or among Open MPI's parameters.

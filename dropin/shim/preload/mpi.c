@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #define DEFAULT_PML "OMPI_MCA_pml=^weft"
-#define DEFAULT_BTL_START "OMPI_MCA_btl=^weft,"
+#define BTL_EXCLUSIONS "OMPI_MCA_btl=^" // as in the default, or the common ^openib: neither asks for a BTL
 
 // It does not call setenv, since shells define their own, which is not ready before main.
 __attribute__((constructor)) static void yield_to_chosen_btl(void)
@@ -15,7 +15,7 @@ __attribute__((constructor)) static void yield_to_chosen_btl(void)
 	char **pml = NULL;
 
 	for (char **entry = environ; entry && *entry; entry++) {
-		if (strncmp(*entry, DEFAULT_BTL_START, strlen(DEFAULT_BTL_START)) == 0)
+		if (strncmp(*entry, BTL_EXCLUSIONS, strlen(BTL_EXCLUSIONS)) == 0)
 			return;
 		if (strcmp(*entry, DEFAULT_PML) == 0)
 			pml = entry;
