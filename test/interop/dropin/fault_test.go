@@ -79,6 +79,16 @@ func TestFaultEndsAStockProgram(t *testing.T) {
 	})
 }
 
+// This takes the connection manager's retry budget, 8.6 s.
+func TestFaultEndsACMConnection(t *testing.T) {
+	host := oneHost(t)
+	s := host.serve(t, 7174, "rping", "-s", "-a", host.ip.String(), "-p", "7174")
+	c := host.withRunFlags("--fault", "peer-death=6").start(t, "rping", "-c", "-a", host.ip.String(), "-p", "7174")
+	c.awaitOutput(t, "failed status 12") // IBV_WC_RETRY_EXC_ERR
+	s.awaitOutput(t, "DISCONNECT EVENT")
+	s.waitAny(t).carried(t, traffic{"receives": 6, "reads": 3, "writes": 3})
+}
+
 func TestMisuseLogsOneLine(t *testing.T) {
 	exe := compile(t, "misuse.c", "-libverbs")
 	eachLinkAlone(t, func(t *testing.T, s site) {
