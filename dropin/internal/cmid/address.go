@@ -3,6 +3,7 @@ package cmid
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"syscall"
 
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
@@ -37,9 +38,19 @@ func (id *ID) bind(addr netip.AddrPort, mayListen bool) (err error) {
 	}
 	id.state, id.route.Local = bound, netip.AddrPortFrom(addr.Addr(), number)
 	id.port.Addr = unmap(id.route.Local)
-	id.route.OnDevice = !id.port.Addr.Addr().IsUnspecified()
+	id.route.OnDevice = namesDevice(unmap(addr))
 	id.Owner.ShowRoute(id.route)
 	return nil
+}
+
+// namesDevice reports whether binding to addr chooses the device. On Linux loopback never does,
+// and libfabric, which tries it with port 0, then goes on to the addresses that other hosts can reach.
+func namesDevice(addr netip.AddrPort) bool {
+	if addr.Addr().IsLoopback() && addr.Port() == 0 {
+		own, _ := sock.LocalAddrs() // then there may as well be none
+		return !slices.ContainsFunc(own, netip.Addr.IsGlobalUnicast)
+	}
+	return !addr.Addr().IsUnspecified()
 }
 
 func (id *ID) releasePort() {
@@ -91,7 +102,7 @@ func (id *ID) ResolveAddr(from, to netip.AddrPort) error {
 		id.state = idle
 		return err
 	}
-	id.state = addressResolved
+	id.state, id.route.OnDevice = addressResolved, true
 	id.setRemote(netip.AddrPortFrom(dest, to.Port()))
 	id.Owner.ShowRoute(id.route)
 	id.raise(Event{Kind: AddrResolved})

@@ -175,6 +175,7 @@ func (id *ID) SetV6Only(on bool) error {
 	}
 	if id.port.V6Only = on; id.state == bound {
 		id.releasePort()
+		id.state = idle
 		return id.bind(id.route.Local, true)
 	}
 	return nil

@@ -7,6 +7,7 @@ package rdmacm
 import "C"
 
 import (
+	"syscall"
 	"unsafe"
 
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
@@ -68,24 +69,25 @@ func weft_rdma_write_cm_event(c *C.struct_weft_cm_id, kind, status C.int, argume
 
 //export weft_rdma_get_cm_event
 func weft_rdma_get_cm_event(c *C.struct_weft_cm_channel, out *C.struct_weft_cm_event) C.int {
-	return onChannel("rdma_get_cm_event", c, func(channel *cmid.Channel) error {
-		if out == nil {
-			return nil
+	channel := channels.Get(uint32(c.handle), unsafe.Pointer(c))
+	if channel == nil {
+		return C.int(syscall.EBADF) // the shim says why, unless the program exits first
+	} else if out == nil {
+		return 0
+	}
+	return C.int(bridge.Errno(channel.Take(func(event *cmid.Event) {
+		recipient := event.Recipient().Owner.(*identifier)
+		recipient.receipts.Expect()
+		id := recipient
+		if event.Kind == cmid.ConnectRequest {
+			id = register(newRequest(recipient.c, c), event.ID)
+			out.event.listen_id = &recipient.c.id
+			id.ShowRoute(event.Route)
 		}
-		return channel.Take(func(event *cmid.Event) {
-			recipient := event.Recipient().Owner.(*identifier)
-			recipient.receipts.Expect()
-			id := recipient
-			if event.Kind == cmid.ConnectRequest {
-				id = register(newRequest(recipient.c, c), event.ID)
-				out.event.listen_id = &recipient.c.id
-				id.ShowRoute(event.Route)
-			}
-			out.recipient = recipient.c
-			out.event.id, out.event.event, out.event.status = &id.c.id, uint32(event.Kind), C.int(event.Status)
-			showParams(out, event)
-		})
-	})
+		out.recipient = recipient.c
+		out.event.id, out.event.event, out.event.status = &id.c.id, uint32(event.Kind), C.int(event.Status)
+		showParams(out, event)
+	})))
 }
 
 //export weft_rdma_ack_cm_event

@@ -64,7 +64,7 @@ func onID(call string, c *C.struct_weft_cm_id, work func(*identifier) error) C.i
 
 func refuse(call string, err error) C.int {
 	// Programs look for a port or an address by trying, and disconnect whatever they clean up.
-	for _, ordinary := range []error{syscall.EADDRINUSE, syscall.EADDRNOTAVAIL, syscall.EISCONN, syscall.EAGAIN, cmid.ErrNotConnected} {
+	for _, ordinary := range []error{syscall.EADDRINUSE, syscall.EADDRNOTAVAIL, syscall.EISCONN, cmid.ErrNotConnected} {
 		if errors.Is(err, ordinary) {
 			return C.int(bridge.Decline(call, err))
 		}

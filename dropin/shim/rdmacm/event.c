@@ -1,7 +1,10 @@
 // Event channels, and waiting for events.
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "rdmacm.h"
+
+enum { EXIT_GRACE_SECONDS = 5 };
 
 WEFT_PUBLIC struct rdma_event_channel *rdma_create_event_channel(void)
 {
@@ -42,9 +45,15 @@ WEFT_PUBLIC int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdm
 	if (!channel || !event)
 		return misuse(__func__, "the channel or the place for the event is NULL");
 	// A forked child must not take its parent's token.
-	int error = WEFT_CALL(weft_rdma_get_cm_event, channel_of(channel), NULL);
-	while (!error && !(error = weft_await(channel->fd)) && (error = take(channel, event)) == EAGAIN)
+	int fd = channel->fd, error = WEFT_CALL(weft_rdma_get_cm_event, channel_of(channel), NULL);
+	while (!error && !(error = weft_await(fd)) && (error = take(channel, event)) == EAGAIN)
 		error = 0;
+	if (error == EBADF && weft_running()) {
+		// Programs such as rping destroy the channel under this thread on their way
+		// out, and count on it to stay blocked, as it does in the kernel.
+		sleep(EXIT_GRACE_SECONDS);
+		misuse(__func__, "the channel has been destroyed, or was inherited over fork");
+	}
 	return weft_as_minus_one(error);
 }
 
