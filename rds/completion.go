@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"github.com/weft-rdma/weft/internal/fifo"
+	"github.com/weft-rdma/weft/internal/rdshook"
 	"github.com/weft-rdma/weft/internal/spin"
 	"github.com/weft-rdma/weft/rds/internal/flow"
 )
@@ -127,6 +128,7 @@ type completionQueue struct {
 	promised atomic.Int32 // transfers with NotifyAll, until their completions are taken
 	ready    atomic.Int32
 	arrived  chan struct{}
+	events   rdshook.Events // nil unless the socket is the drop-in's
 
 	spinning spin.Mutex // guards waiter
 	waiter   spin.Waiter
@@ -175,8 +177,12 @@ func (q *completionQueue) add(done Completion, notify Notify) {
 	case notify == NotifyAll || notify == NotifyFailures && q.queue.Len() < 2*maxCompletions:
 		q.queue.Push(queuedCompletion{done, notify == NotifyAll})
 		q.ready.Store(int32(q.queue.Len()))
-		spin.Signal(q.arrived)
+		if spin.Signal(q.arrived); q.events != nil {
+			q.events.Completed()
+		}
 	case errors.Is(done.Err, errCanceled):
+	case q.events != nil:
+		q.events.Failed(&TransferError{done})
 	case len(q.unasked) < maxListedFailures:
 		q.unasked = append(q.unasked, &TransferError{done})
 	default:

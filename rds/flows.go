@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/weft-rdma/weft/internal/rdshook"
 	"github.com/weft-rdma/weft/rds/internal/flow"
 )
 
@@ -30,6 +31,8 @@ type flowTable struct {
 	monitor
 	completions completionQueue
 	givingUp    atomic.Bool // the socket is closing, and will wait no longer
+
+	events rdshook.Events // nil unless the socket is the drop-in's
 }
 
 func (t *flowTable) init() {
@@ -86,6 +89,8 @@ func (t *flowTable) FlowEnded(f *flow.Flow, r *flow.Report) {
 	t.recent[cacheSlot(f.Dst)].CompareAndSwap(f, nil)
 	switch {
 	case !isOwed(r):
+	case t.events != nil:
+		t.events.Failed(deliveryError(r))
 	case len(t.reports) < maxDestinations:
 		t.reports[f.Dst] = r
 	default:
@@ -135,7 +140,7 @@ func (t *flowTable) takeReports(witnessed []*flow.Report) []error {
 	t.mu.Lock()
 	reports := slices.Collect(maps.Values(t.reports))
 	for _, r := range witnessed {
-		if t.reports[r.Dst] != r {
+		if t.reports[r.Dst] != r && t.events == nil {
 			reports = append(reports, r)
 		}
 	}

@@ -79,7 +79,9 @@ func (r *registry) describe(p *inspect.Process) {
 }
 
 func (c *Conn) describe() (s inspect.Socket, reads uint64) {
+	c.openMu.Lock()
 	s = inspect.Socket{Addr: c.addr.AddrPort, SendBuffer: c.config.SendBuffer, ReceiveBuffer: c.config.ReceiveBuffer}
+	c.openMu.Unlock()
 	s.Regions = c.regions.Len()
 	c.inbox.Mu.Lock()
 	queued := c.inbox.Len()

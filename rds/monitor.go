@@ -47,7 +47,14 @@ type monitor struct {
 }
 
 // PortCleared implements [flow.Owner].
-func (m *monitor) PortCleared(port uint16) {
+func (t *flowTable) PortCleared(port uint16) {
+	if t.events != nil {
+		t.events.Cleared(port)
+	}
+	t.noteCleared(port)
+}
+
+func (m *monitor) noteCleared(port uint16) {
 	m.monitorMu.Lock()
 	defer m.monitorMu.Unlock()
 	m.cleared |= PortGroup(port)

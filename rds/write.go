@@ -143,6 +143,7 @@ func (c *Conn) awaitRoom(f *flow.Flow, wait bool, offer func() flow.Verdict) (en
 			return false, errCongested
 		case !wait && solicited:
 			refusedFull.Add(1)
+			f.WatchRoom()
 			return false, errSendFull
 		case solicited:
 			f.Transport.Park()
@@ -193,6 +194,7 @@ func (c *Conn) flowTo(dst netip.AddrPort) (*flow.Flow, error) {
 	}
 	params := flow.Params{
 		Src: c.addr.AddrPort, Dst: dst, SendBuffer: c.config.SendBuffer, Timeout: c.config.Timeout, Owner: &c.flows, Inbox: c.inbox,
+		Events: c.flows.events,
 	}
 	var f *flow.Flow
 	if sharedMemory {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/weft-rdma/weft/internal/inspect"
+	"github.com/weft-rdma/weft/internal/rdshook"
 	"github.com/weft-rdma/weft/internal/records"
 	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
@@ -94,9 +95,10 @@ type Params struct {
 	Timeout    time.Duration
 	Owner      Owner
 	Inbox      *inbox.Inbox
+	Events     rdshook.Events // nil unless the socket is the drop-in's
 }
 
-// A Flow is embedded by each transport's sender. Mu guards all but Params.
+// A Flow is embedded by each transport's sender. Mu guards all but Params, of which it guards SendBuffer.
 type Flow struct {
 	Params
 	Mu        *spin.Mutex
@@ -111,6 +113,7 @@ type Flow struct {
 
 	ended   bool
 	refused bool // the owner awaits PortCleared
+	filled  bool // Events awaits Drained
 	report  *Report
 	changed sync.Cond
 }
@@ -153,6 +156,22 @@ func (f *Flow) Report() *Report { return f.report }
 // WatchCongestion asks for one call of PortCleared.
 func (f *Flow) WatchCongestion() { f.refused = true }
 
+// WatchRoom tells Events, if there are any, that the flow is full, and later that it is not.
+func (f *Flow) WatchRoom() {
+	if f.Events != nil && !f.filled {
+		f.filled = true
+		f.Events.Filled()
+	}
+}
+
+func (f *Flow) wakeWaiters() {
+	if f.filled && (f.ended || f.Admit() != Full && !f.transferring) {
+		f.filled = false
+		f.Events.Drained()
+	}
+	f.changed.Broadcast()
+}
+
 // Wait parks until [Flow.Changed].
 func (f *Flow) Wait() { f.changed.Wait() }
 
@@ -162,7 +181,7 @@ func (f *Flow) Changed() {
 		f.refused = false
 		f.Owner.PortCleared(f.Dst.Port())
 	}
-	f.changed.Broadcast()
+	f.wakeWaiters()
 }
 
 // End drops what is queued and tells the owner. A transport that knows that

@@ -186,7 +186,7 @@ func (t *Transfer) lastFlags() uint8 {
 
 func (f *Flow) endTransfer() {
 	f.transferring = false
-	f.changed.Broadcast()
+	f.wakeWaiters()
 }
 
 // Abort gives up on a transfer part-way, and lets go of its memory.

@@ -8,6 +8,7 @@ import (
 	"github.com/weft-rdma/weft/internal/fifo"
 	"github.com/weft-rdma/weft/internal/inspect"
 	"github.com/weft-rdma/weft/internal/poller"
+	"github.com/weft-rdma/weft/internal/rdshook"
 	"github.com/weft-rdma/weft/internal/records"
 	"github.com/weft-rdma/weft/internal/spin"
 	wire "github.com/weft-rdma/weft/internal/wire/rds"
@@ -64,6 +65,7 @@ type Inbox struct {
 	closed  bool
 	parked  bool
 	reader  *poller.Sleeper
+	watcher rdshook.Events // a reader that waits elsewhere, or nil
 
 	unread       atomic.Bool
 	congested    atomic.Bool
@@ -76,8 +78,17 @@ func New(limit int, onCongestion func()) *Inbox {
 	return &Inbox{limit: limit, onCongestion: onCongestion, reader: poller.NewSleeper()}
 }
 
-// Limit needs no lock.
+// Limit returns how many bytes the queue may hold and not be congested.
 func (in *Inbox) Limit() int { return in.limit }
+
+// SetLimit changes that.
+func (in *Inbox) SetLimit(limit int) {
+	if in.limit = limit; in.Congested() && in.isLow() {
+		in.setCongested(false)
+	}
+}
+
+func (in *Inbox) isLow() bool { return 2*in.queue.Len().Bytes < in.limit }
 
 // Congested needs no lock.
 func (in *Inbox) Congested() bool { return in.congested.Load() }
@@ -197,10 +208,17 @@ func (in *Inbox) Take(messages []Message) int {
 	}
 	in.Reads += uint64(taken.Records)
 	in.queue.Drop(taken)
-	if in.Congested() && 2*in.queue.Len().Bytes < in.limit {
+	if in.Congested() && in.isLow() {
 		in.setCongested(false)
 	}
 	return taken.Records
+}
+
+// Peek copies the oldest datagram, which must exist, into m.
+func (in *Inbox) Peek(m *Message) {
+	record, from := in.queue.Front().Data(), &in.sources.All()[0]
+	m.N, m.Addr, m.Cookie = wire.PayloadLen(record), from.addr, from.cookie
+	copy(m.Buf, record[headerLen:Cost(m.N)])
 }
 
 // Close discards the queue, which clears the port.
@@ -223,8 +241,15 @@ func (in *Inbox) Park(p *poller.Poller) {
 	in.parked = false
 }
 
+// Watch has the next WakeReader call Arrived.
+func (in *Inbox) Watch(watcher rdshook.Events) { in.watcher = watcher }
+
 // WakeReader ends Park, if a reader is in it.
 func (in *Inbox) WakeReader() {
+	if watcher := in.watcher; watcher != nil {
+		in.watcher = nil
+		watcher.Arrived()
+	}
 	if in.parked {
 		in.parked = false
 		in.reader.Wake()

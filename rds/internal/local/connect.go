@@ -18,13 +18,19 @@ func (s *sender) run() {
 	deadline := clock.Now() + s.Timeout
 	var backoff flow.Backoff
 	for s.ctx.Err() == nil {
+		s.mu.Lock()
+		accepted := s.Accepted
+		s.mu.Unlock()
 		obstacle := s.connectAndServe()
 		left := deadline - clock.Now()
-		if left <= 0 {
-			s.mu.Lock()
+		s.mu.Lock()
+		switch {
+		case left <= 0:
 			s.Abandon(flow.GaveUp(s.Timeout, obstacle))
-			s.mu.Unlock()
+		case s.Events != nil && errors.Is(obstacle, flow.ErrUnbound) && accepted > 0 && accepted == s.Accepted:
+			s.Abandon(obstacle) // all of them were written before the port was found unbound
 		}
+		s.mu.Unlock()
 		select {
 		case <-time.After(min(left, backoff.Next(flow.MaxRetryDelay))):
 		case <-s.ctx.Done():

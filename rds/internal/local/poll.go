@@ -3,6 +3,7 @@ package local
 import (
 	"slices"
 
+	"github.com/weft-rdma/weft/internal/ring"
 	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/spin"
 	"github.com/weft-rdma/weft/rds/internal/inbox"
@@ -21,6 +22,9 @@ const (
 	eagerMisses = 8
 
 	maxSkips = 64
+
+	// Gather handles so many records at most, or a sender could keep it for ever.
+	maxGathered = 1024
 )
 
 // Busy reports whether any ring is worth polling.
@@ -89,6 +93,30 @@ func (r *Receiver) missed(l *link) {
 	} else {
 		r.nextTurn()
 	}
+}
+
+// Gather works through the rings until a whole datagram is at hand, and reports whether one
+// is. With intoInbox it moves that to the inbox. Rings that it finds empty go to sleep.
+func (r *Receiver) Gather(intoInbox bool) bool {
+	for work := 0; work < maxGathered && r.inbox.Empty() && len(r.active) > 0; {
+		if r.turn >= len(r.active) {
+			r.turn = 0
+		}
+		l := r.active[r.turn]
+		switch size, ok := l.ring.Peek(); {
+		case !ok:
+			if !r.rest(l) {
+				work++
+			}
+		case !intoInbox && l.isPlain() && size < ring.Marked && len(l.ring.Piece(size)) == size:
+			return true
+		default:
+			l.assemble(size)
+			r.nextTurn()
+			work++
+		}
+	}
+	return !r.inbox.Empty()
 }
 
 // Sleep has every sender ring when it next writes. It reports false if one has already written.

@@ -141,6 +141,12 @@ func (n *Node) RelyOnPoller(wait func()) {
 	n.polling.unpark()
 }
 
+// GiveBack has the poller watch every connection, for a caller that will wait elsewhere.
+func (n *Node) GiveBack() {
+	n.polling.park()
+	n.polling.unpark()
+}
+
 func (s *polling) unpark() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
