@@ -1,0 +1,33 @@
+package socket
+
+import (
+	"math"
+	"sync/atomic"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrWait means that the call must sleep as its [Wait] says, and then be made again.
+const ErrWait = unix.ERESTART
+
+// A Wait tells the shim to sleep while a [Wake] holds Ticket.
+type Wait struct {
+	Timeout time.Duration // for the whole call; 0 for none
+	Ticket  uint32
+}
+
+const futexWakePrivate = 129
+
+// A Wake is a futex. It is odd while somebody may be asleep on it, so a signal costs a system call only then.
+type Wake struct{ word atomic.Uint32 }
+
+// ticket is taken before the last look at what the caller waits for.
+func (w *Wake) ticket() uint32 { return w.word.Or(1) | 1 }
+
+func (w *Wake) signal() {
+	if old := w.word.Load(); old&1 != 0 && w.word.CompareAndSwap(old, old+1) {
+		_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&w.word)), futexWakePrivate, math.MaxInt32) // the address is valid
+	}
+}

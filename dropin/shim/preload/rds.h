@@ -1,0 +1,69 @@
+// What the interposers for AF_RDS share.
+//
+// An RDS descriptor is a real Unix datagram socket, whose readiness the engine steers. So
+// the kernel does poll, select and epoll, and keeps the descriptor's flags and the options
+// that RDS ignores. For any other descriptor an interposer costs a comparison.
+#ifndef WEFT_RDS_H
+#define WEFT_RDS_H
+
+#include "../../internal/afrds/engine.h"
+#include "../shim.h"
+
+#pragma GCC visibility push(hidden)
+
+// Sockets are never unmapped, so a call that races with close finds a stale one at worst.
+struct rds_socket {
+	struct weft_rds_socket engine;
+	uint32_t descriptors;
+	uint32_t life; // odd while it is in use
+};
+
+extern struct rds_socket **rds_by_fd;
+extern unsigned rds_fd_end; // above every RDS descriptor that there has been
+
+static inline unsigned rds_end(void)
+{
+	return __atomic_load_n(&rds_fd_end, __ATOMIC_ACQUIRE);
+}
+
+// rds_find returns NULL unless fd is an RDS socket.
+static inline struct rds_socket *rds_find(int fd)
+{
+	return __builtin_expect((unsigned)fd < rds_end(), 0) ? __atomic_load_n(&rds_by_fd[fd], __ATOMIC_ACQUIRE) : NULL;
+}
+
+// rds_create makes a socket of a new descriptor. It returns that, or closes it and fails.
+int rds_create(int fd, bool nonblocking);
+
+// rds_assign notes that fd now stands for s, or for no socket, and returns as rds_create
+// does. A socket that loses its last descriptor is closed.
+int rds_assign(int fd, struct rds_socket *s);
+
+// rds_attach gives a socket its half in Go, which is left until a call needs it: a
+// program that forks after socket then has no runtime to lose. It returns 0 or an errno.
+int rds_attach(struct rds_socket *s);
+
+// rds_wake_all ends the sleep of every call on s.
+void rds_wake_all(struct rds_socket *s);
+
+#pragma GCC visibility pop
+
+// RDS_CALL is WEFT_CALL for a function whose first argument is a socket.
+#define RDS_CALL(function, s, ...) ({                                                           \
+	int failure_ = __atomic_load_n(&(s)->engine.attached, __ATOMIC_ACQUIRE) ? 0 : rds_attach(s); \
+	failure_ ? failure_ : WEFT_CALL(function, &(s)->engine, ##__VA_ARGS__);                 \
+})
+
+// HIDES defines next_NAME(), which returns libc's function. That is looked up at
+// start-up, since a signal handler must not be the one to call dlsym.
+#define HIDES(name)                                                     \
+	static inline __typeof__(&name) next_##name(void)               \
+	{                                                               \
+		return WEFT_NEXT(name);                                 \
+	}                                                               \
+	__attribute__((constructor)) static void find_##name(void)      \
+	{                                                               \
+		next_##name();                                          \
+	}
+
+#endif

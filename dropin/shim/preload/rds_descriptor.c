@@ -1,0 +1,124 @@
+// The calls that copy, close and adjust descriptors.
+
+#include <fcntl.h>
+#include <linux/rds.h>
+#include <linux/sockios.h>
+#include <stdarg.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "rds.h"
+
+HIDES(close)
+HIDES(close_range)
+HIDES(closefrom)
+HIDES(dup)
+HIDES(dup2)
+HIDES(dup3)
+HIDES(fcntl)
+HIDES(fcntl64)
+HIDES(ioctl)
+
+WEFT_PUBLIC int close(int fd)
+{
+	if (rds_find(fd))
+		rds_assign(fd, NULL);
+	return next_close()(fd);
+}
+
+static void forget_range(unsigned first, unsigned last)
+{
+	for (unsigned fd = first; fd <= last && fd < rds_end(); fd++)
+		rds_assign(fd, NULL);
+}
+
+WEFT_PUBLIC int close_range(unsigned first, unsigned last, int flags)
+{
+	if (!(flags & ~CLOSE_RANGE_UNSHARE))
+		forget_range(first, last);
+	return next_close_range()(first, last, flags);
+}
+
+WEFT_PUBLIC void closefrom(int first)
+{
+	forget_range(first < 0 ? 0 : first, ~0U);
+	next_closefrom()(first);
+}
+
+WEFT_PUBLIC int dup(int fd)
+{
+	return rds_assign(next_dup()(fd), rds_find(fd));
+}
+
+WEFT_PUBLIC int dup2(int fd, int copy)
+{
+	return rds_assign(next_dup2()(fd, copy), rds_find(fd));
+}
+
+WEFT_PUBLIC int dup3(int fd, int copy, int flags)
+{
+	return rds_assign(next_dup3()(fd, copy, flags), rds_find(fd));
+}
+
+static void set_nonblocking(struct rds_socket *s, bool nonblocking)
+{
+	__atomic_store_n(&s->engine.shared.nonblocking, nonblocking, __ATOMIC_RELAXED);
+}
+
+static int after_fcntl(int result, int fd, int command, void *argument)
+{
+	struct rds_socket *s = rds_find(fd);
+
+	if (s && (command == F_DUPFD || command == F_DUPFD_CLOEXEC))
+		return rds_assign(result, s);
+	if (s && command == F_SETFL && result == 0)
+		set_nonblocking(s, (long)argument & O_NONBLOCK);
+	return result;
+}
+
+// Like libc, this takes a word whether or not the caller has passed one.
+#define ARGUMENT_AFTER(last) ({                         \
+	va_list list_;                                  \
+	va_start(list_, last);                          \
+	void *argument_ = va_arg(list_, void *);        \
+	va_end(list_);                                  \
+	argument_;                                      \
+})
+
+WEFT_PUBLIC int fcntl(int fd, int command, ...)
+{
+	void *argument = ARGUMENT_AFTER(command);
+
+	return after_fcntl(next_fcntl()(fd, command, argument), fd, command, argument);
+}
+
+WEFT_PUBLIC int fcntl64(int fd, int command, ...)
+{
+	void *argument = ARGUMENT_AFTER(command);
+
+	return after_fcntl(next_fcntl64()(fd, command, argument), fd, command, argument);
+}
+
+WEFT_PUBLIC int ioctl(int fd, unsigned long request, ...)
+{
+	void *argument = ARGUMENT_AFTER(request);
+	struct rds_socket *s = rds_find(fd);
+
+	switch (s ? (unsigned)request : 0) {
+	case SIOCRDSSETTOS:
+		return weft_as_minus_one(argument ? RDS_CALL(weft_rds_settos, s) : EFAULT);
+	case SIOCRDSGETTOS:
+		if (argument)
+			*(rds_tos_t *)argument = 0;
+		return weft_as_minus_one(argument ? 0 : EFAULT);
+	case SIOCINQ:
+	case SIOCOUTQ:
+		return weft_as_minus_one(ENOTTY);
+	case FIONBIO:
+		if (next_ioctl()(fd, request, argument) != 0)
+			return -1;
+		set_nonblocking(s, *(int *)argument);
+		return 0;
+	}
+	return next_ioctl()(fd, request, argument);
+}
