@@ -90,8 +90,7 @@ func (id *ID) ResolveAddr(from, to netip.AddrPort) error {
 	case err != nil && dest.Unmap().IsMulticast(): // within the host, a group needs no route
 		routed = loopbackLike(dest)
 	case err != nil:
-		bridge.Decline("rdma_resolve_addr", err)
-		id.raise(Event{Kind: AddrError, Status: statusOf(err)})
+		id.raise(Event{Kind: AddrError, Status: -int(bridge.Decline("rdma_resolve_addr", err))})
 		return nil
 	}
 	if !chosen {

@@ -165,7 +165,7 @@ func (id *ID) failure(a attempt) Event {
 	case !hungUp:
 		event, log = Event{Kind: ConnectError, Status: statusOf(a.err)}, bridge.Refuse
 	}
-	log(a.call, a.err)
+	_ = log(a.call, a.err) // the event has a status of its own
 	if id.looksUp() {
 		switch event.Kind = Unreachable; event.Status {
 		case RejectedNoListener:

@@ -131,7 +131,7 @@ func (id *ID) Accept(params *Params) error {
 		id.state, offer.Patience = finished, 0
 		go func() {
 			_, err := request.Accept(context.Background(), nil, offer)
-			bridge.Decline("rdma_accept", err)
+			_ = bridge.Decline("rdma_accept", err) // there is no event for it
 		}()
 		return nil
 	}
@@ -155,7 +155,7 @@ func (id *ID) Reject(privateData []byte) error {
 	defer mu.Unlock()
 	switch id.state {
 	case requested:
-		bridge.Decline("rdma_reject", reject(id.request, privateData)) // the dialler has gone
+		_ = bridge.Decline("rdma_reject", reject(id.request, privateData)) // the dialler has gone
 	case responded:
 		id.response.Drop()
 	default:

@@ -48,11 +48,12 @@ WEFT_PUBLIC int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdm
 	int fd = channel->fd, error = WEFT_CALL(weft_rdma_get_cm_event, channel_of(channel), NULL);
 	while (!error && !(error = weft_await(fd)) && (error = take(channel, event)) == EAGAIN)
 		error = 0;
-	if (error == EBADF && weft_running()) {
+	if (error && weft_running() && WEFT_CALL(weft_rdma_get_cm_event, channel_of(channel), NULL)) {
 		// Programs such as rping destroy the channel under this thread on their way
 		// out, and count on it to stay blocked, as it does in the kernel.
 		sleep(EXIT_GRACE_SECONDS);
 		misuse(__func__, "the channel has been destroyed, or was inherited over fork");
+		error = EBADF;
 	}
 	return weft_as_minus_one(error);
 }
