@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 )
 
@@ -78,18 +79,29 @@ func (g *guest) powerOff() error {
 // pairOn runs perftest on a device, behind prefix. Every device gets -R, since siw connects in no other way.
 func (g *guest) pairOn(device guestDevice, prefix ...string) perftestPair {
 	return func(ctx context.Context, j job, argv []string) (string, error) {
-		g.port++
-		cpus := []string{"1", "0"}
-		if j.Layout == unpinned {
-			cpus = []string{"0,1", "0,1"}
+		argv = slices.Concat(prefix, argv, []string{"-R", "-d", device.name})
+		for retries := 2; ; retries-- {
+			out, err := g.runPair(ctx, j, device.addr, argv)
+			// With -R the client dials a second connection, without waiting for the server to listen again.
+			if err == nil || retries == 0 || !strings.Contains(err.Error(), "RDMA_CM_EVENT_REJECTED") {
+				return out, err
+			}
+			logf("note: perftest's client was rejected on %s; trying again", device.name)
 		}
-		argv = slices.Concat(
-			[]string{g.script, "guest", "env"}, weftEnv(j.Transport),
-			[]string{"bash", "-c", guestPairScript, "pair.sh", device.addr, strconv.Itoa(g.port)}, cpus,
-			prefix, argv, []string{"-R", "-d", device.name},
-		)
-		return runTool(ctx, j.Duration+10*time.Second, argv, g.env, g.h.allowed)
 	}
+}
+
+func (g *guest) runPair(ctx context.Context, j job, addr string, argv []string) (string, error) {
+	g.port++
+	cpus := []string{"1", "0"}
+	if j.Layout == unpinned {
+		cpus = []string{"0,1", "0,1"}
+	}
+	argv = slices.Concat(
+		[]string{g.script, "guest", "env"}, weftEnv(j.Transport),
+		[]string{"bash", "-c", guestPairScript, "pair.sh", addr, strconv.Itoa(g.port)}, cpus, argv,
+	)
+	return runTool(ctx, j.Duration+10*time.Second, argv, g.env, g.h.allowed)
 }
 
 func findInGuest(device guestDevice) finder {
