@@ -81,7 +81,7 @@ func logMisuse(event verbs.Event) {
 			}
 		}
 	default:
-		bridge.Decline("ibv_get_async_event", event.Err)
+		decline("ibv_get_async_event", event.Err)
 	}
 }
 

@@ -2,7 +2,6 @@
 
 package ibv
 
-// #include <stdlib.h>
 // #include "engine.h"
 import "C"
 
@@ -60,10 +59,15 @@ func Device(context unsafe.Pointer) *verbs.Device {
 	return nil
 }
 
-// They are never freed, so a program may keep one after freeing its list, as many do.
+// This is never freed, so a program may keep a device after freeing its list, as many do.
+// It is a global because leak checkers look at those, and not at Go's heap.
+var deviceStorage []C.struct_weft_device
+
 var listedDevices = sync.OnceValue(func() (list []*C.struct_ibv_device) {
-	for i, name := range verbs.Devices() {
-		c := &allocate[C.struct_weft_device]().device
+	names := verbs.Devices()
+	deviceStorage = allocateArray[C.struct_weft_device](len(names))
+	for i, name := range names {
+		c := &deviceStorage[i].device
 		c.node_type, c.transport_type = C.IBV_NODE_CA, C.IBV_TRANSPORT_IB
 		node := fmt.Sprint("uverbs", i)
 		setText(c.name[:], name)
@@ -78,13 +82,8 @@ var listedDevices = sync.OnceValue(func() (list []*C.struct_ibv_device) {
 //export weft_ibv_get_device_list
 func weft_ibv_get_device_list(list ***C.struct_ibv_device, count *C.int) C.int {
 	devices := listedDevices()
-	terminated := append(slices.Clone(devices), nil)
-	*list = (**C.struct_ibv_device)(C.malloc(C.size_t(len(terminated)) * C.size_t(unsafe.Sizeof(*list))))
-	// Fresh memory holds rubbish, which a store of a pointer would show to the collector.
-	for i, device := range terminated {
-		unsafe.Slice((*uintptr)(unsafe.Pointer(*list)), len(terminated))[i] = uintptr(unsafe.Pointer(device))
-	}
-	*count = C.int(len(devices))
+	terminated := allocateArray[*C.struct_ibv_device](len(devices) + 1)
+	*list, *count = &terminated[0], C.int(copy(terminated, devices))
 	return 0
 }
 

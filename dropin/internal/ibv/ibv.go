@@ -20,11 +20,14 @@ import (
 )
 
 // allocate returns a zeroed structure in C's heap.
-func allocate[T any]() *T {
+func allocate[T any]() *T { return &allocateArray[T](1)[0] }
+
+func allocateArray[T any](count int) []T {
 	var zero T
-	p := (*T)(C.malloc(C.size_t(unsafe.Sizeof(zero))))
-	clear(unsafe.Slice((*byte)(unsafe.Pointer(p)), unsafe.Sizeof(zero)))
-	return p
+	size := uintptr(count) * unsafe.Sizeof(zero)
+	p := C.malloc(C.size_t(size))
+	clear(unsafe.Slice((*byte)(p), size))
+	return unsafe.Slice((*T)(p), count)
 }
 
 // release takes a structure out of its table, and frees it.
