@@ -203,6 +203,17 @@ func TestARequestToAPortThatNeverListensIsRefused(t *testing.T) {
 	}
 }
 
+func TestNobodyListeningIsReportedOnlyAfterRedialling(t *testing.T) {
+	p := newProgram(t, verbs.Config{})
+	closed := p.newEnd()
+	p.ok(errors.Join(closed.SetReuseAddr(true), closed.Bind(anyPort))) // so that it is only reserved
+	start := time.Now()
+	p.ok(p.withQP(p.resolve(closed.Route().Local)).Connect(nil))
+	if status := p.next(Rejected).Status; status != RejectedNoListener || time.Since(start) < lastRedial {
+		t.Errorf("status %d came after %v", status, time.Since(start))
+	}
+}
+
 func TestDestroyingAtAnyMomentLeavesNoDescriptor(t *testing.T) {
 	descriptors := func() int { return len(must(os.ReadDir("/proc/self/fd"))) }
 	eachLink(t, func(server, client *program) {

@@ -3,6 +3,7 @@ package cmid
 import (
 	"context"
 	"errors"
+	"net/netip"
 	"syscall"
 	"time"
 
@@ -15,6 +16,13 @@ import (
 const (
 	answerTimeout = time.Minute
 	timewait      = 2 * time.Second
+)
+
+// perftest dials while its server is still to bind, and on an adapter resolving takes long
+// enough for that to work. The pauses double, and come to half a second.
+const (
+	firstRedial = 2 * time.Millisecond
+	lastRedial  = 256 * time.Millisecond
 )
 
 // Connect sends a request. Nil params give the device's Read limits. Established follows,
@@ -38,7 +46,7 @@ func (id *ID) Connect(params *Params) error {
 	go func() {
 		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 		defer cancel()
-		response, err := provider.Unwrap(id.device).Dial(ctx, local, to, offer)
+		response, err := id.dial(ctx, local, to, offer)
 		if err != nil {
 			id.conclude(attempt{call: "rdma_connect", qp: qp, err: err, unanswered: true})
 			return
@@ -53,6 +61,25 @@ func (id *ID) Connect(params *Params) error {
 		}
 	}()
 	return nil
+}
+
+// dial tries again for a while if nobody listens.
+func (id *ID) dial(ctx context.Context, local provider.Port, to netip.AddrPort, offer provider.Offer) (provider.Response, error) {
+	device := provider.Unwrap(id.device)
+	response, err := device.Dial(ctx, local, to, offer)
+	for pause := firstRedial; pause <= lastRedial && errors.Is(err, syscall.ECONNREFUSED); pause *= 2 {
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return nil, err
+		}
+		refused := err
+		// A listener in another port space may have left our port in TIME_WAIT.
+		if response, err = device.Dial(ctx, local, to, offer); errors.Is(err, syscall.EADDRNOTAVAIL) {
+			err = refused
+		}
+	}
+	return response, err
 }
 
 // takeResponse reports whether to establish the connection without waiting for the program.
