@@ -164,12 +164,12 @@ func TestCMLibfabric(t *testing.T) {
 }
 
 func TestCMCorners(t *testing.T) {
-	program := compile(t, "cm.c", "-lrdmacm", "-libverbs", "-lpthread")
+	program := compile(t, "cm.c", "-lrdmacm", "-libverbs", "-lpthread", "-ldl")
 	host := oneHost(t).withPatience(30 * time.Second)
 	one := traffic{"receives": 1}
 	for name, want := range map[string]traffic{
 		"channels": nil, "addresses": nil, "early_request": nil, "rejects": nil, "disconnects": nil, "no_qp": nil, "destroy_waits": nil,
-		"terms": one, "own_qp": one, "shared_queue": one, "datagrams": one, "forked": one,
+		"newer_calls": nil, "terms": one, "own_qp": one, "shared_queue": one, "datagrams": one, "forked": one,
 	} {
 		for _, shm := range []string{"on", "off"} {
 			t.Run(name+"/shm-"+shm, func(t *testing.T) {

@@ -2,6 +2,7 @@
 // Both ends of each connection are in this process, on the loopback address.
 #define _GNU_SOURCE
 #include <arpa/inet.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <netdb.h>
@@ -224,6 +225,15 @@ static void addresses(void)
 	OK(rdma_bind_addr(six, address("::", port)));
 	OK(rdma_bind_addr(four, address("0.0.0.0", port)));
 
+	__be16 shared = 0;
+	for (int i = 0; i < 2; i++) {
+		id = new_id(server_events, RDMA_PS_TCP);
+		OK(rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &on, sizeof on));
+		OK(rdma_bind_addr(id, address("127.0.0.1", shared)));
+		shared = rdma_get_src_port(id);
+	}
+	OK(rdma_listen(id, 0));
+
 	OK(rdma_resolve_addr(new_id(client_events, RDMA_PS_TCP), NULL, address("192.0.2.99", port), 1000)); // there is no route
 	WANT(NEXT(client_events, ADDR_ERROR)->status == -ENETUNREACH);
 
@@ -423,6 +433,25 @@ static void datagrams(void)
 	rdma_destroy_qp(client); // while it is a member
 }
 
+// Debian 12's header and library lack these calls.
+static void newer_calls(void)
+{
+	const int addrinfo_resolved = 16, user = 18;
+	int (*resolve)(struct rdma_cm_id *, const char *, const char *, void *) = dlvsym(RTLD_DEFAULT, "rdma_resolve_addrinfo", "RDMACM_1.4");
+	int (*fetch)(struct rdma_cm_id *, struct rdma_addrinfo **) = dlvsym(RTLD_DEFAULT, "rdma_query_addrinfo", "RDMACM_1.4");
+	int (*post)(struct rdma_cm_id *, int, int, uint64_t) = dlvsym(RTLD_DEFAULT, "rdma_write_cm_event", "RDMACM_1.4");
+	struct rdma_cm_id *id = new_id(client_events, RDMA_PS_TCP);
+	struct rdma_addrinfo *info;
+	FAILS(fetch(id, &info), ENOENT);
+	OK(resolve(id, "127.0.0.1", "7", NULL));
+	next(__LINE__, client_events, addrinfo_resolved);
+	OK(fetch(id, &info));
+	WANT(!memcmp(info->ai_dst_addr, address("127.0.0.1", htons(7)), info->ai_dst_len));
+	OK(post(id, user, -3, 1234));
+	struct rdma_cm_event *event = next(__LINE__, client_events, user);
+	WANT(event->status == -3 && event->param.conn.private_data == (void *)1234);
+}
+
 static bool acknowledged;
 
 static void *acknowledge_late(void *event)
@@ -492,7 +521,7 @@ int main(int argc, char **argv)
 		void (*run)(void);
 	} cases[] = {
 		CASE(channels), CASE(addresses), CASE(early_request), CASE(rejects), CASE(terms), CASE(disconnects), CASE(own_qp),
-		CASE(no_qp), CASE(shared_queue), CASE(datagrams), CASE(destroy_waits), CASE(forked), CASE(misuse),
+		CASE(no_qp), CASE(shared_queue), CASE(datagrams), CASE(destroy_waits), CASE(forked), CASE(newer_calls), CASE(misuse),
 	};
 	WANT(argc == 2 && (client_events = rdma_create_event_channel()) && (server_events = rdma_create_event_channel()));
 	for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
