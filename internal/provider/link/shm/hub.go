@@ -145,6 +145,7 @@ func (h *Hub) Attach(slot int, owner Owner) (*Channel, error) {
 }
 
 // Route returns the channel for datagrams to a slot, or nil if nobody is there.
+// It waits only for a handshake within this process, which needs no owner's lock.
 func (h *Hub) Route(slot int) *Channel {
 	if slot < FirstSlot || slot > LastSlot {
 		return nil
