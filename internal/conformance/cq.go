@@ -6,11 +6,13 @@ import (
 	"time"
 
 	"github.com/weft-rdma/weft/internal/conformance/rig"
+	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/verbs"
 )
 
 var cqTests = []test{
 	pollingAloneMakesProgress, waitSleepsUntilACompletionOrItsContextEnds, armingAsksForOneNotification,
+	remindingNotifiesOfCompletionsThatWereMissed,
 	solicitedOnlyWakesForSolicitedMessagesAndErrors, resizingKeepsCompletions, oneCompletionTooManyOverflowsTheCQ,
 	oneCQServesManyQueues, aReceiverThatStopsPollingStillAcknowledges,
 }
@@ -116,6 +118,31 @@ func armingAsksForOneNotification(t *rig.T) {
 		a.Sent(id)
 		b.Received(id)
 	}
+}
+
+func remindingNotifiesOfCompletionsThatWereMissed(t *rig.T) {
+	a, b := t.RC()
+	remind := func(solicitedOnly, want bool) {
+		t.Must(b.RecvCQ.Arm(solicitedOnly))
+		provider.Unwrap(b.RecvCQ).Remind()
+		wantNotified(t, b.RecvCQ, want)
+	}
+	deliver(a, b, 0, 1)
+	t.Eventually("the receive completes", func() bool { return b.Device.Counters().Receives == 1 })
+	remind(true, false)
+	remind(false, true)
+	b.Recv(1, nil)
+	a.Do(verbs.SendWR{Flags: verbs.Solicited})
+	t.Eventually("the solicited receive completes", func() bool { return b.Device.Counters().Receives == 2 })
+	remind(true, true)
+	deliver(a, b, 2, 3)
+	for id := range uint64(3) {
+		b.Received(id)
+	}
+	remind(false, false) // all have been taken
+	deliver(a, b, 3, 4)
+	wantNotified(t, b.RecvCQ, true)
+	remind(false, false) // one is there, but it has had its notification
 }
 
 func solicitedOnlyWakesForSolicitedMessagesAndErrors(t *rig.T) {

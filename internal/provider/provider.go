@@ -53,6 +53,8 @@ type CQ interface {
 	Poll(out []WC) (int, error)
 	Wait(ctx context.Context, out []WC) (int, error)
 	Arm(solicitedOnly bool) error
+	// Remind applies the arming to completions that came since the last notification, and are still there.
+	Remind()
 	Notified() <-chan struct{}
 	// OnNotify has notifications call notify, which must not block, in place of that channel.
 	OnNotify(notify func())

@@ -177,6 +177,8 @@ func weft_ibv_req_notify_cq(c *C.struct_ibv_cq, solicitedOnly C.int) C.int {
 	if err := cq.Arm(solicitedOnly != 0); err != nil {
 		return cq.refuse(err)
 	}
+	// The standard does not ask for this, but UCX polls, arms and sleeps, as Mellanox's adapters allow.
+	provider.Unwrap(cq.CQ).Remind()
 	return 0
 }
 

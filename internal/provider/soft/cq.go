@@ -35,6 +35,8 @@ type cq struct {
 	broken   error // it has overflowed, or is closed
 	finished error // why there is no point in waiting
 
+	noticedAt, solicitedAt uint64 // what added was at the last notification, and at the last cause for one of armedSolicited
+
 	wake     chan struct{} // for one sleeper, who passes it on
 	notified chan struct{}
 	onNotify func() // or nil; guarded by mu
@@ -89,7 +91,11 @@ func (c *cq) push(wc *provider.WC, solicited bool) (position uint64, err error) 
 }
 
 func (c *cq) notify(solicited bool) {
+	if solicited {
+		c.solicitedAt = c.added
+	}
 	if c.armed == armedAll || c.armed == armedSolicited && solicited {
+		c.noticedAt = c.added
 		if c.armed = disarmed; c.onNotify != nil {
 			c.onNotify()
 		} else {
@@ -142,6 +148,15 @@ func (c *cq) Arm(solicitedOnly bool) error {
 	c.unlock()
 	c.releaseSources()
 	return err
+}
+
+func (c *cq) Remind() {
+	c.mu.Lock()
+	defer c.unlock()
+	known := max(c.noticedAt, c.added-uint64(c.count))
+	if c.added > known && (c.armed == armedAll || c.armed == armedSolicited && c.solicitedAt > known) {
+		c.notify(true)
+	}
 }
 
 func (c *cq) Notified() <-chan struct{} { return c.notified }
