@@ -118,6 +118,7 @@ type site struct {
 	env      []string
 	runFlags []string
 	native   bool
+	hostname string
 	patience time.Duration
 }
 
@@ -184,6 +185,12 @@ func (s site) withPatience(d time.Duration) site {
 	return s
 }
 
+// withOwnName makes the site's address its host name. Open MPI names shared files after it.
+func (s site) withOwnName() site {
+	s.hostname = s.ip.String()
+	return s
+}
+
 // command prepares a program, for a test that needs more than [site.start] gives.
 // Of the test's environment it gets only WEFT_LOG; `weft` is on its PATH.
 func (s site) command(t testing.TB, argv ...string) *exec.Cmd {
@@ -199,6 +206,9 @@ func (s site) command(t testing.TB, argv ...string) *exec.Cmd {
 	line = append(line, s.env...)
 	if !s.native {
 		line = slices.Concat(line, []string{"weft", "run", "--stats"}, s.runFlags)
+	}
+	if s.hostname != "" {
+		line = append([]string{"unshare", "--uts", "sh", "-ec", `hostname "$0"; exec "$@"`, s.hostname}, line...)
 	}
 	cmd := s.host.Command(t.Context(), append(line, argv...)...)
 	cmd.Dir = s.home
