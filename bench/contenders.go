@@ -26,6 +26,7 @@ var finders = map[string]finder{
 	"zeromq":      findZeroMQ,
 	"calls-c":     findCCalls,
 	"calls-go":    findGoCalls,
+	"afrds":       findAFRDS,
 	"perftest":    findPerftest,
 	"guest-weft":  findGuestWeft,
 	"guest-siw":   findInGuest(siw),

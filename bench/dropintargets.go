@@ -23,6 +23,7 @@ var (
 func dropInRows() []row {
 	return slices.Concat(
 		callRows(),
+		afrdsRows(),
 		perftestRows(),
 		netPIPERows("ucx", "UCX PML"), netPIPERows("openib", "openib BTL"),
 		guestRows(ibSendBW64K), guestRows(ibWriteBW64K), guestRows(ibSendLat),
