@@ -1,9 +1,8 @@
 package socket
 
 import (
+	"crypto/rand"
 	"errors"
-	"fmt"
-	"math/rand/v2"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -55,7 +54,7 @@ func (d *descriptor) pair() error {
 }
 
 func randomName() *unix.SockaddrUnix {
-	return &unix.SockaddrUnix{Name: fmt.Sprintf("@weft/af_rds/%016x", rand.Uint64())}
+	return &unix.SockaddrUnix{Name: "@weft/af_rds/" + rand.Text()}
 }
 
 // isPaired reports whether any process has bound the socket behind fd.
