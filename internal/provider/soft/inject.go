@@ -44,7 +44,7 @@ func (in *injector) reached(t time.Duration) bool {
 	left := t - clock.Now()
 	if left > 0 && t != in.dueAt && t != inject.Never {
 		in.dueAt = t
-		in.timer.Reset(left)
+		clock.ResetPunctually(in.timer, left)
 	}
 	return left <= 0
 }
