@@ -104,6 +104,7 @@ func (h hooked) Rest() {
 	}
 }
 
+// Write repeats the start of [Conn.WriteToAddrPort], which a shared function would slow.
 func (h hooked) Write(p []byte, dst netip.AddrPort) bool {
 	f := h.c.flows.cached(dst)
 	if f == nil || len(p) > MaxDatagram {

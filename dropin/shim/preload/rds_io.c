@@ -85,6 +85,7 @@ void rds_wake_all(struct rds_socket *s)
 	uint32_t life = __atomic_load_n(&s->life, __ATOMIC_RELAXED);                            \
 	int64_t deadline = 0;                                                                   \
 	int error = call.message ? 0 : EFAULT;                                                  \
+	pthread_testcancel();                                                                   \
 	while (!error && (error = RDS_CALL(function, s, &call)) == WEFT_RDS_WAIT) {             \
 		error = sleep_on(&s->engine.shared.futex, &call, &deadline);                    \
 		if (__atomic_load_n(&s->life, __ATOMIC_RELAXED) != life)                        \

@@ -90,7 +90,7 @@ func TestRDSTalks(t *testing.T) {
 }
 
 func TestRDSControlMessagesMakeTransfers(t *testing.T) {
-	exe := compile(t, "afrds_rdma.c", "-D_FORTIFY_SOURCE=2")
+	exe := compile(t, "afrds_rdma.c", "-D_FORTIFY_SOURCE=2", "-pthread")
 	eachLayout(t, func(t *testing.T, server, client site) {
 		served, called := runRDSPair(t, server, client, exe)
 		served.carried(t, traffic{"datagrams_sent": 4, "datagrams_received": 3})

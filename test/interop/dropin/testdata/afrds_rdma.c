@@ -1,4 +1,5 @@
 // The RDMA control messages of linux/rds.h, between a client that lends memory and a server.
+// It also covers what Python cannot: the fortified calls, and pthread_cancel.
 //
 // Usage: afrds_rdma server OWN | client OWN SERVER
 
@@ -6,6 +7,7 @@
 #include <errno.h>
 #include <linux/rds.h>
 #include <poll.h>
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -200,6 +202,22 @@ static void lend(void)
 	CHECK(__atomic_load_n(&counter, __ATOMIC_SEQ_CST) == 0x1cd);
 }
 
+static void *wait_for_ever(void *unused)
+{
+	hear("nothing more is sent");
+	return unused;
+}
+
+static void cancel_a_receive(void)
+{
+	pthread_t thread;
+	void *outcome;
+
+	CHECK(pthread_create(&thread, NULL, wait_for_ever, NULL) == 0);
+	usleep(50000);
+	CHECK(pthread_cancel(thread) == 0 && pthread_join(thread, &outcome) == 0 && outcome == PTHREAD_CANCELED);
+}
+
 int main(int argc, char **argv)
 {
 	CHECK(argc == 3 || argc == 4);
@@ -209,5 +227,6 @@ int main(int argc, char **argv)
 	peer = (struct sockaddr_in){AF_INET, htons(PORT), {inet_addr(argv[argc - 1])}, {0}};
 	CHECK((fd = socket(AF_RDS, SOCK_SEQPACKET, 0)) >= 0 && bind(fd, (struct sockaddr *)&own, sizeof own) == 0);
 	is_server ? serve() : lend();
+	cancel_a_receive();
 	return 0;
 }
