@@ -20,6 +20,9 @@ var defaults = []Variable{
 	{mcaPrefix + "opal_common_ucx_devices", "any"},
 	{"UCX_TLS", "rc_verbs,ud_verbs,self"},
 
+	// UCX would listen on one port number with both the connection manager and TCP, whose ports are the same here.
+	{"UCX_SOCKADDR_TLS_PRIORITY", "rdmacm"},
+
 	// For pml=ob1, and for an Open MPI built without UCX: this leaves openib and self.
 	{mcaPrefix + "btl", "^vader,sm,smcuda,tcp,uct,ofi,usnic"},
 	{mcaPrefix + "btl_openib_allow_ib", "1"},

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -120,6 +121,12 @@ static int load(void)
 	dladdr(&lock, &self);
 	const char *slash = strrchr(self.dli_fname, '/');
 	snprintf(path, sizeof path, "%.*s" ENGINE_FILE, slash ? (int)(slash + 1 - self.dli_fname) : 0, self.dli_fname);
+
+	// Go takes its seed from these bytes, which a fork copies: relatives would draw the same keys.
+	// The C library is done with them. Finding zeroes, Go asks the kernel.
+	void *seed = (void *)getauxval(AT_RANDOM);
+	if (seed)
+		memset(seed, 0, 16);
 
 	// Go raises this limit, which would give a program that uses select descriptors beyond its reach.
 	getrlimit(RLIMIT_NOFILE, &files);

@@ -167,7 +167,7 @@ func (s site) withEnv(env ...string) site {
 	return s
 }
 
-// withRunFlags adds flags of `weft run`, such as "--fault", "loss=0.1".
+// withRunFlags adds flags of `weft run`, such as "--fault", "loss=10%".
 func (s site) withRunFlags(flags ...string) site {
 	s.runFlags = slices.Concat(s.runFlags, flags)
 	return s

@@ -28,11 +28,15 @@ static int count_entries(const char *path)
 static void fork_before_first_call(void)
 {
 	CHECK(count_entries("/proc/self/task") == 1);
+	uint32_t *keys = mmap(NULL, 8, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	pid_t child = fork();
-	echo(open_loop(), 100);
+	struct endpoint *e = open_loop();
+	echo(e, 100);
+	keys[child == 0] = e->mr->rkey;
 	if (child == 0)
 		exit(0);
 	await_success(child);
+	CHECK(keys[0] != keys[1]);
 }
 
 static void shell_after_first_call(void)
