@@ -95,6 +95,7 @@ type Conn interface {
 	Done() <-chan struct{}
 	Err() error
 	Disconnect()
+	Unpolled() bool // a successful completion of its queue pair is still in a CQ
 }
 
 // ErrDisconnected is why a connection ended, if either end asked for that.

@@ -155,6 +155,25 @@ func TestASendThatIsPostedOnAcceptingWaitsForTheDialler(t *testing.T) {
 	})
 }
 
+func TestDisconnectedWaitsAWhileForCompletionsToBePolled(t *testing.T) {
+	eachLink(t, func(server, client *program) {
+		c := client.withQP(client.resolve(server.listen()))
+		client.ok(c.Connect(nil))
+		s := server.withQP(server.request())
+		server.ok(errors.Join(s.managed.PostRecv(verbs.RecvWR{}), s.Accept(nil)))
+		server.next(Established)
+		client.next(Established)
+		client.ok(c.managed.PostSend(verbs.SendWR{}))
+		client.completes()
+		start := time.Now()
+		must(c.Disconnect())
+		if server.next(Disconnected); time.Since(start) < lastLook {
+			server.Errorf("it came after %v", time.Since(start))
+		}
+		server.completes()
+	})
+}
+
 func TestAnEndWithoutAQueuePairCannotMeetOneWith(t *testing.T) {
 	server, client := newProgram(t, verbs.Config{}), newProgram(t, verbs.Config{})
 	client.ok(client.withQP(client.resolve(server.listen())).Connect(nil))

@@ -135,10 +135,18 @@ type attempt struct {
 	unanswered bool // err came in place of the listener's acceptance
 }
 
+// Programs such as libfabric destroy a queue pair when they hear that it is disconnected, and so lose
+// its last completions. On an adapter those come well before; here the news waits for them to be
+// polled, in pauses that double and come to half a second.
+const lastLook = 256 * time.Millisecond
+
 // conclude reports an attempt, and then the end of the connection that it made.
 func (id *ID) conclude(a attempt) {
 	if id.settle(a) {
 		<-a.conn.Done()
+		for pause := time.Millisecond; pause <= lastLook && id.life.Err() == nil && a.conn.Unpolled(); pause *= 2 {
+			time.Sleep(pause)
+		}
 		mu.Lock()
 		defer mu.Unlock()
 		if id.state == connected {

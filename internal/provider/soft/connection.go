@@ -39,6 +39,22 @@ func (c *connection) Err() error {
 	}
 }
 
+func (c *connection) Unpolled() bool {
+	q := c.qp
+	return q != nil && (q.sendCQ.holdsSuccess(q.num) || q.recvCQ.holdsSuccess(q.num))
+}
+
+func (c *cq) holdsSuccess(qpn uint32) bool {
+	c.mu.Lock()
+	defer c.unlock()
+	for i := range c.count {
+		if wc := &c.ring[(c.head+i)%len(c.ring)]; wc.QPN == qpn && wc.Status == provider.StatusSuccess {
+			return true
+		}
+	}
+	return false
+}
+
 func (c *connection) end(err error) {
 	if c != nil {
 		c.once.Do(func() {

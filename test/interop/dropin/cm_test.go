@@ -155,6 +155,9 @@ func TestCMLibfabric(t *testing.T) {
 			eachLayout(t, func(t *testing.T, server, client site) {
 				argv := []string{"fi_pingpong", "-p", "verbs", "-e", endpoint, "-I", fmt.Sprint(rounds), "-S", "1024", "-c"}
 				want := traffic{"sends": rounds, "receives": rounds}
+				// It then looks for a disconnection after every empty poll, and may miss the last completions.
+				const eager = "FI_OFI_RXM_CM_PROGRESS_INTERVAL=1"
+				server, client = server.withEnv(eager), client.withEnv(eager)
 				s := server.serve(t, 47592, argv...)
 				client.run(t, append(argv, server.ip.String())...).carried(t, want)
 				s.wait(t).carried(t, want)
