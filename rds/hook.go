@@ -13,6 +13,9 @@ func init() {
 	rdshook.Attach = func(conn any, events rdshook.Events) rdshook.Conn {
 		c := conn.(*Conn)
 		c.flows.events, c.flows.completions.events = events, events
+		c.inbox.Mu.Lock()
+		defer c.inbox.Mu.Unlock()
+		c.inbox.SpillsLate = true
 		return hooked{c}
 	}
 }

@@ -55,6 +55,10 @@ type Inbox struct {
 	Mu    spin.Mutex
 	Reads uint64 // datagrams that the socket's readers took, from here or not
 
+	// SpillsLate leaves a full ring to its reader for as long as that keeps reading. One that
+	// is no faster than its sender would otherwise never get back from reading the queue's copies.
+	SpillsLate bool
+
 	// Both are set before the inbox is used, and need no lock.
 	Regions   *rdma.Table // the socket's
 	OnArrival func()      // if set, is called with Mu held

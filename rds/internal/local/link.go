@@ -137,7 +137,7 @@ func (l *link) attend(graceOver bool) {
 	}
 	readerAtWork := in.Reads != l.readsAtAsk
 	l.readsAtAsk = in.Reads
-	if request == ring.WantSpace && readerAtWork && !graceOver && !l.orphaned {
+	if request == ring.WantSpace && readerAtWork && (!graceOver || in.SpillsLate) && !l.orphaned {
 		l.grace.Reset(spillGrace)
 		return
 	}
