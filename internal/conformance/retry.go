@@ -3,6 +3,7 @@ package conformance
 import (
 	"fmt"
 	"syscall"
+	"time"
 
 	"github.com/weft-rdma/weft/internal/conformance/rig"
 	"github.com/weft-rdma/weft/verbs"
@@ -47,6 +48,7 @@ func aLatePeerIsWaitedFor(t *rig.T) {
 
 // The cases run together because a device may take seconds to give up.
 func anUnreachablePeerExhaustsTheRetries(t *rig.T) {
+	const retries = 3 * 4096 * time.Nanosecond << 12
 	impatient := func(attr *verbs.QPAttr) { attr.Timeout, attr.RetryCount = 12, 2 }
 	var waits []func()
 	for _, peer := range []struct {
@@ -69,8 +71,10 @@ func anUnreachablePeerExhaustsTheRetries(t *rig.T) {
 		peer.prepare(a, b)
 		waits = append(waits, func() {
 			a.WantState(verbs.StateRTS)
+			posted := time.Now()
 			a.Post(dst.Request(verbs.OpWrite, 0, src.All()), verbs.SendWR{ID: 1})
 			a.Completes(a.SendCQ, 0, verbs.StatusRetryExceeded, peer.mention, rig.QPN(b.QP.Num()))
+			t.Want(time.Since(posted) >= retries, "the request failed after %v, before its retries could run out", time.Since(posted))
 			a.Completes(a.SendCQ, 1, verbs.StatusFlushed)
 			dst.Check()
 		})

@@ -150,7 +150,11 @@ func (q *qp) lose(cause *link.Break) {
 		q.lost, q.sq.offset = cause, 0
 		q.dropReplies()
 		if q.complete(nil); q.typ == provider.RC && q.sq.head != q.sq.tail {
-			q.failRequest(q.sq.head, cause.Status, cause.Err())
+			if cause.Status == provider.StatusRetryExceeded {
+				q.failAfterGrace(cause.Status, cause.Err())
+			} else {
+				q.failRequest(q.sq.head, cause.Status, cause.Err())
+			}
 		}
 		q.pump(nil)
 		return

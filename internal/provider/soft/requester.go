@@ -132,7 +132,8 @@ func (q *qp) stallWithoutLink() bool {
 		q.awaitConnection()
 		return false
 	case q.typ == provider.RC:
-		return q.stumble(q.lost.Status, q.lost.Err())
+		q.failAfterGrace(q.lost.Status, q.lost.Err())
+		return false
 	}
 	q.sq.at(q.sq.next).state = done // nobody tells a UC sender
 	q.advance()

@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
@@ -13,6 +14,7 @@ const (
 	firstBackoff = 100 * time.Microsecond
 	maxBackoff   = 100 * time.Millisecond
 	triesToWarn  = 20
+	maxGrace     = 500 * time.Millisecond
 )
 
 // A retrier is the state of a requester whose peer has turned a request down for
@@ -24,6 +26,8 @@ type retrier struct {
 	tries    int    // of the oldest request
 	invited  bool   // the latest was at the peer's word, and does not count
 	giveUpAt time.Duration
+
+	verdict *completionError // for the oldest request, when the timer fires
 
 	timer *time.Timer
 	dueAt time.Duration // 0 while the timer is not in use
@@ -76,7 +80,21 @@ func (q *qp) timerFired() {
 		q.giveUpConnecting()
 		return
 	}
+	if verdict := q.verdict; verdict != nil && q.sq.head != q.sq.tail {
+		q.failRequest(q.sq.head, verdict.status, verdict.cause)
+	}
+	q.verdict = nil
 	q.pump(nil)
+}
+
+// failAfterGrace fails the oldest request, whose peer has gone, once an adapter would
+// have run out of retries, or after maxGrace. Programs such as ibv_srq_pingpong end
+// with requests outstanding, and would see the error ahead of their last successes.
+func (q *qp) failAfterGrace(status provider.Status, cause error) {
+	if q.verdict == nil || q.dueAt == 0 {
+		q.setTimer(min(cmp.Or(q.patience(), maxGrace), maxGrace))
+	}
+	q.verdict, q.paused = cmp.Or(q.verdict, &completionError{status, cause}), true
 }
 
 // find returns the place of the outstanding request that has a number.
@@ -116,6 +134,10 @@ func (q *qp) takeNak(r *link.Round, p *link.Packet) {
 		}
 		err = q.afterNotReady(p.Fault)
 	case link.Gone, link.InjectedFailure:
+		if p.Fault == link.Gone && q.conn == nil {
+			q.failAfterGrace(p.Fault.Status(), p.Fault.Err())
+			return
+		}
 		at, err = q.sq.head, p.Fault.Err()
 	default:
 		q.acknowledged(p.Seq)
