@@ -19,6 +19,10 @@ var defaults = []Variable{
 	{mcaPrefix + "opal_common_ucx_tls", "any"},
 	{mcaPrefix + "opal_common_ucx_devices", "any"},
 	{"UCX_TLS", "rc_verbs,ud_verbs,self"},
+	// UCX 1.22's strong fence reads with a key that only Mellanox's adapters have. The weak one is
+	// enough for one device, but older releases would warn that they do not know the variable.
+	{"UCX_FENCE_MODE", "weak"},
+	{"UCX_WARN_UNUSED_ENV_VARS", "n"},
 
 	// UCX would listen on one port number with both the connection manager and TCP, whose ports are the same here.
 	{"UCX_SOCKADDR_TLS_PRIORITY", "rdmacm"},

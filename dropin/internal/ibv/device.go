@@ -9,7 +9,6 @@ import (
 	"cmp"
 	"fmt"
 	"os"
-	"slices"
 	"sync"
 	"unsafe"
 
@@ -102,12 +101,6 @@ func weft_ibv_get_device_guid(device *C.struct_ibv_device, guid *C.__be64) C.int
 		err = d.Close()
 	}
 	return refuse("ibv_get_device_guid", err)
-}
-
-//export weft_ibv_get_device_index
-func weft_ibv_get_device_index(device *C.struct_ibv_device, index *C.int) C.int {
-	*index = C.int(slices.Index(verbs.Devices(), C.GoString(&device.name[0])))
-	return 0
 }
 
 //export weft_ibv_open_device

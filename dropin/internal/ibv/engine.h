@@ -31,7 +31,6 @@ struct weft_qp {
 
 int weft_ibv_get_device_list(struct ibv_device ***list, int *count);
 int weft_ibv_get_device_guid(struct ibv_device *device, __be64 *guid);
-int weft_ibv_get_device_index(struct ibv_device *device, int *index);
 int weft_ibv_open_device(struct ibv_device *device, struct weft_context **context);
 int weft_ibv_close_device(struct ibv_context *context);
 int weft_ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr);

@@ -32,13 +32,13 @@ static const char *no_name(void)
 #define NO_OBJECT(name) WEFT_PUBLIC void *name(void) __attribute__((alias("fail_with_null")));
 #define IGNORED(name) WEFT_PUBLIC void name(void) __attribute__((alias("ignore")));
 
-NO_OBJECT(ibv_alloc_buf) NO_OBJECT(ibv_alloc_dmah) NO_OBJECT(ibv_create_comp_cntr) NO_OBJECT(ibv_import_device)
-NO_OBJECT(ibv_import_dm) NO_OBJECT(ibv_import_mr) NO_OBJECT(ibv_import_pd) NO_OBJECT(ibv_reg_buf_mr)
+NO_OBJECT(ibv_alloc_dmah) NO_OBJECT(ibv_create_comp_cntr) NO_OBJECT(ibv_import_device)
+NO_OBJECT(ibv_import_dm) NO_OBJECT(ibv_import_mr) NO_OBJECT(ibv_import_pd)
 NO_OBJECT(ibv_reg_dmabuf_mr) NO_OBJECT(ibv_reg_mr_ex)
 MINUS_ONE(ibv_dm_export_dmabuf_fd) MINUS_ONE(ibv_export_buf_dmabuf_fd)
 FAILS(_ibv_query_comp_cntr_caps) FAILS(ibv_copy_ah_attr_from_kern) FAILS(ibv_copy_path_rec_from_kern)
 FAILS(ibv_copy_path_rec_to_kern) FAILS(ibv_copy_qp_attr_from_kern) FAILS(ibv_dealloc_dmah)
-FAILS(ibv_destroy_comp_cntr) FAILS(ibv_free_buf) FAILS(ibv_inc_comp_cntr) FAILS(ibv_inc_err_comp_cntr)
+FAILS(ibv_destroy_comp_cntr) FAILS(ibv_inc_comp_cntr) FAILS(ibv_inc_err_comp_cntr)
 FAILS(ibv_qp_attach_comp_cntr) FAILS(ibv_query_ece) FAILS(ibv_query_port_speed) FAILS(ibv_read_comp_cntr)
 FAILS(ibv_read_err_comp_cntr) FAILS(ibv_resolve_eth_l2_from_gid) FAILS(ibv_set_comp_cntr) FAILS(ibv_set_ece)
 FAILS(ibv_set_err_comp_cntr) FAILS(ibv_unimport_dm) FAILS(ibv_unimport_mr) FAILS(ibv_unimport_pd)

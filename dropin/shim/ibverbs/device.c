@@ -41,12 +41,11 @@ __be64 ibv_get_device_guid(struct ibv_device *device)
 	return guid;
 }
 
+// An index is the kernel's, and UCX would ask the kernel about the device that has it.
 int ibv_get_device_index(struct ibv_device *device)
 {
-	int index = -1;
-
-	weft_as_errno(WEFT_START_CALL(weft_ibv_get_device_index, device, &index));
-	return index;
+	(void)device;
+	return -1;
 }
 
 // The caller's structure is of its own release of the headers, shorter or longer than ours.
