@@ -12,7 +12,7 @@ import (
 
 var cqTests = []test{
 	pollingAloneMakesProgress, waitSleepsUntilACompletionOrItsContextEnds, armingAsksForOneNotification,
-	remindingNotifiesOfCompletionsThatWereMissed,
+	watchingNotifiesOfCompletionsThatWereMissed,
 	solicitedOnlyWakesForSolicitedMessagesAndErrors, resizingKeepsCompletions, oneCompletionTooManyOverflowsTheCQ,
 	oneCQServesManyQueues, aReceiverThatStopsPollingStillAcknowledges,
 }
@@ -120,29 +120,29 @@ func armingAsksForOneNotification(t *rig.T) {
 	}
 }
 
-func remindingNotifiesOfCompletionsThatWereMissed(t *rig.T) {
+func watchingNotifiesOfCompletionsThatWereMissed(t *rig.T) {
 	a, b := t.RC()
-	remind := func(solicitedOnly, want bool) {
-		t.Must(b.RecvCQ.Arm(solicitedOnly))
-		provider.Unwrap(b.RecvCQ).Remind()
+	watch := func(solicitedOnly, want bool) {
+		t.Must(provider.Unwrap(b.RecvCQ).Watch(solicitedOnly))
+		provider.Unwrap(b.RecvCQ).Rest()
 		wantNotified(t, b.RecvCQ, want)
 	}
 	deliver(a, b, 0, 1)
 	t.Eventually("the receive completes", func() bool { return b.Device.Counters().Receives == 1 })
-	remind(true, false)
-	remind(false, true)
+	watch(true, false)
+	watch(false, true)
 	b.Recv(1, nil)
 	a.Do(verbs.SendWR{Flags: verbs.Solicited})
 	t.Eventually("the solicited receive completes", func() bool { return b.Device.Counters().Receives == 2 })
-	remind(true, true)
+	watch(true, true)
 	deliver(a, b, 2, 3)
 	for id := range uint64(3) {
 		b.Received(id)
 	}
-	remind(false, false) // all have been taken
+	watch(false, false) // all have been taken
 	deliver(a, b, 3, 4)
 	wantNotified(t, b.RecvCQ, true)
-	remind(false, false) // one is there, but it has had its notification
+	watch(false, false) // one is there, but it has had its notification
 }
 
 func solicitedOnlyWakesForSolicitedMessagesAndErrors(t *rig.T) {

@@ -53,8 +53,10 @@ type CQ interface {
 	Poll(out []WC) (int, error)
 	Wait(ctx context.Context, out []WC) (int, error)
 	Arm(solicitedOnly bool) error
-	// Remind applies the arming to completions that came since the last notification, and are still there.
-	Remind()
+	// Watch is Arm for a caller that may go on polling, and calls Rest before it sleeps. Completions
+	// that came since the last notification, and are still there, count too.
+	Watch(solicitedOnly bool) error
+	Rest()
 	Notified() <-chan struct{}
 	// OnNotify has notifications call notify, which must not block, in place of that channel.
 	OnNotify(notify func())

@@ -7,7 +7,6 @@ import "C"
 
 import (
 	"errors"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -18,6 +17,7 @@ import (
 )
 
 type completionQueue struct {
+	impl provider.CQ
 	*verbs.CQ
 	owned
 	subject
@@ -28,92 +28,13 @@ type completionQueue struct {
 	overflowed    atomic.Bool // and that has been logged
 }
 
-type completionChannel struct {
-	queue *bridge.Queue[*completionQueue]
-	c     *C.struct_weft_channel
-
-	mu sync.Mutex // guards c's refcnt
-}
-
-var (
-	completionQueues   bridge.Table[completionQueue]
-	completionChannels bridge.Table[completionChannel]
-)
+var completionQueues bridge.Table[completionQueue]
 
 func findCQ(c *C.struct_ibv_cq) *completionQueue {
 	if c == nil {
 		return nil
 	}
 	return completionQueues.Get(uint32(c.handle), unsafe.Pointer(c))
-}
-
-func findChannel(c *C.struct_ibv_comp_channel) *completionChannel {
-	if c == nil {
-		return nil
-	}
-	return completionChannels.Get(uint32((*C.struct_weft_channel)(unsafe.Pointer(c)).handle), unsafe.Pointer(c))
-}
-
-//export weft_ibv_create_comp_channel
-func weft_ibv_create_comp_channel(c *C.struct_ibv_context, out **C.struct_ibv_comp_channel) C.int {
-	if findDevice(c) == nil {
-		return unknown("ibv_create_comp_channel")
-	}
-	queue, err := bridge.NewQueue[*completionQueue]()
-	if err != nil {
-		return refuse("ibv_create_comp_channel", err)
-	}
-	ch := &completionChannel{queue: queue, c: allocate[C.struct_weft_channel]()}
-	ch.c.channel.context, ch.c.channel.fd, ch.c.handle = c, C.int(queue.FD()), enter(&completionChannels, ch.c, ch)
-	*out = &ch.c.channel
-	return 0
-}
-
-func (ch *completionChannel) addUsers(count C.int) C.int {
-	ch.mu.Lock()
-	defer ch.mu.Unlock()
-	ch.c.channel.refcnt += count
-	return ch.c.channel.refcnt
-}
-
-//export weft_ibv_destroy_comp_channel
-func weft_ibv_destroy_comp_channel(c *C.struct_ibv_comp_channel) C.int {
-	ch := findChannel(c)
-	if ch == nil {
-		return unknown("ibv_destroy_comp_channel")
-	}
-	if users := ch.addUsers(0); users > 0 {
-		return refuse("ibv_destroy_comp_channel", provider.Errorf(syscall.EBUSY, "the channel is still used by %d CQ(s), which must be destroyed first", users))
-	}
-	ch.queue.Close()
-	release(&completionChannels, ch.c.handle, ch.c)
-	return 0
-}
-
-//export weft_ibv_get_cq_event
-func weft_ibv_get_cq_event(c *C.struct_ibv_comp_channel, out **C.struct_ibv_cq) C.int {
-	ch := findChannel(c)
-	if ch == nil {
-		return unknown("ibv_get_cq_event")
-	} else if out == nil {
-		return 0
-	}
-	cq, ok := ch.queue.Pop(func(cq *completionQueue) { cq.notifications.Expect() })
-	if !ok {
-		return C.int(syscall.EAGAIN)
-	}
-	*out = (*C.struct_ibv_cq)(unsafe.Pointer(cq.c))
-	return 0
-}
-
-//export weft_ibv_ack_cq_events
-func weft_ibv_ack_cq_events(c *C.struct_ibv_cq, count C.uint) C.int {
-	cq := findCQ(c)
-	if cq == nil {
-		return unknown("ibv_ack_cq_events")
-	}
-	cq.notifications.Acknowledge(int(count))
-	return 0
 }
 
 func checkCQ(c *C.struct_ibv_context, attr *C.struct_ibv_cq_init_attr_ex) error {
@@ -145,10 +66,10 @@ func weft_ibv_create_cq(c *C.struct_ibv_context, attr *C.struct_ibv_cq_init_attr
 	if err != nil {
 		return refuse("ibv_create_cq", err)
 	}
-	cq := &completionQueue{CQ: made, owned: owned{d}, c: allocate[C.struct_weft_cq](), channel: findChannel(attr.channel)}
+	cq := &completionQueue{impl: provider.Unwrap(made), CQ: made, owned: owned{d}, c: allocate[C.struct_weft_cq](), channel: findChannel(attr.channel)}
 	if ch := cq.channel; ch != nil {
 		ch.addUsers(1)
-		provider.Unwrap(made).OnNotify(func() { ch.queue.Push(cq) })
+		cq.impl.OnNotify(func() { ch.queue.Push(cq) })
 	}
 	ex := &cq.c.ex
 	ex.context, ex.channel, ex.cqe, ex.handle = c, attr.channel, C.int(made.Size()), enter(&completionQueues, cq.c, cq)
@@ -166,20 +87,6 @@ func weft_ibv_resize_cq(c *C.struct_ibv_cq, size C.int) C.int {
 	err := cq.Resize(int(size))
 	c.cqe = C.int(cq.Size())
 	return refuse("ibv_resize_cq", err)
-}
-
-//export weft_ibv_req_notify_cq
-func weft_ibv_req_notify_cq(c *C.struct_ibv_cq, solicitedOnly C.int) C.int {
-	cq := findCQ(c)
-	if cq == nil {
-		return unknown("ibv_req_notify_cq")
-	}
-	if err := cq.Arm(solicitedOnly != 0); err != nil {
-		return cq.refuse(err)
-	}
-	// The standard does not ask for this, but UCX polls, arms and sleeps, as Mellanox's adapters allow.
-	provider.Unwrap(cq.CQ).Remind()
-	return 0
 }
 
 // refuse logs an overflow once, whoever meets it first.

@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
+	"github.com/weft-rdma/weft/internal/noescape"
 	"github.com/weft-rdma/weft/verbs"
 )
 
@@ -32,7 +33,7 @@ func weft_ibv_poll_cq(c *C.struct_ibv_cq, room C.int, out *C.struct_ibv_wc, coun
 	var chunk [pollChunk]verbs.WC
 	done := 0
 	for done < int(room) {
-		n, err := cq.Poll(chunk[:min(int(room)-done, pollChunk)])
+		n, err := cq.impl.Poll(noescape.Slice(chunk[:min(int(room)-done, pollChunk)]))
 		if err != nil && done == 0 {
 			return cq.refuse(err)
 		}

@@ -136,28 +136,37 @@ func (c *cq) finish(cause error) {
 }
 
 func (c *cq) Arm(solicitedOnly bool) error {
-	wanted := armedAll
-	if solicitedOnly {
-		wanted = armedSolicited
-	}
 	c.mu.Lock()
-	err := c.broken
-	if err == nil {
-		c.armed = max(c.armed, wanted)
-	}
+	err := c.arm(solicitedOnly)
 	c.unlock()
 	c.releaseSources()
 	return err
 }
 
-func (c *cq) Remind() {
+// arm needs the lock.
+func (c *cq) arm(solicitedOnly bool) error {
+	wanted := armedAll
+	if solicitedOnly {
+		wanted = armedSolicited
+	}
+	if c.broken == nil {
+		c.armed = max(c.armed, wanted)
+	}
+	return c.broken
+}
+
+func (c *cq) Watch(solicitedOnly bool) error {
 	c.mu.Lock()
 	defer c.unlock()
+	err := c.arm(solicitedOnly)
 	known := max(c.noticedAt, c.added-uint64(c.count))
 	if c.added > known && (c.armed == armedAll || c.armed == armedSolicited && c.solicitedAt > known) {
 		c.notify(true)
 	}
+	return err
 }
+
+func (c *cq) Rest() { c.releaseSources() }
 
 func (c *cq) Notified() <-chan struct{} { return c.notified }
 
