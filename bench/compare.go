@@ -112,9 +112,9 @@ func collectAt(ctx context.Context, d distance, want int, run func(n int) (round
 	return kept, nil
 }
 
-func (h *harness) compare(ctx context.Context, rs []runner, against contrast) (comparison, error) {
+func (h *harness) compare(ctx context.Context, r row, rs []runner) (comparison, error) {
 	run := func(n int) (round, error) {
-		r := make(round, len(rs))
+		figures := make(round, len(rs))
 		for _, i := range order(len(rs), n) {
 			s, err := rs[i].run(ctx, rs[i].job)
 			if err != nil {
@@ -123,11 +123,15 @@ func (h *harness) compare(ctx context.Context, rs []runner, against contrast) (c
 			if h.verbose {
 				logf("  %s: %s", rs[i].name, rs[i].job.format(s.figure))
 			}
-			r[i] = s.figure
+			figures[i] = s.figure
 		}
-		return r, nil
+		return figures, nil
 	}
 	probe := func() (distance, error) { return h.distance(rs[0].job.Layout) }
+	if r.inGuest && h.cores == "" {
+		// Its runs are so long that many pairs would be dropped.
+		probe = func() (distance, error) { return emulated, nil }
+	}
 	var rounds []round
 	var d distance
 	var err error
@@ -139,6 +143,10 @@ func (h *harness) compare(ctx context.Context, rs []runner, against contrast) (c
 	}
 	if err != nil {
 		return comparison{}, err
+	}
+	against := ratio
+	if r.excess {
+		against = excessNanoseconds
 	}
 	c := summarize(rounds, rs[0].job.Work == latency, against)
 	c.distance = d

@@ -16,7 +16,8 @@ type distance string
 const (
 	near       distance = "near"
 	far        distance = "far"
-	irrelevant distance = "one" // both ends are on one CPU
+	irrelevant distance = "one"      // both ends are on one CPU
+	emulated   distance = "emulated" // not probed
 )
 
 // distance probes the CPUs that a layout uses.

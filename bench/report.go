@@ -66,11 +66,11 @@ func (h *harness) comparisonCells(ctx context.Context, r row) ([]string, error) 
 	if err != nil {
 		return nil, err
 	}
-	against, unit := ratio, "x"
+	unit := "x"
 	if r.excess {
-		against, unit = excessNanoseconds, " ns"
+		unit = " ns"
 	}
-	c, err := h.compare(ctx, rs, against)
+	c, err := h.compare(ctx, r, rs)
 	if err != nil {
 		return nil, err
 	}
