@@ -80,13 +80,13 @@ func (g *guest) powerOff() error {
 func (g *guest) pairOn(device guestDevice, prefix ...string) perftestPair {
 	return func(ctx context.Context, j job, argv []string) (string, error) {
 		argv = slices.Concat(prefix, argv, []string{"-R", "-d", device.name})
-		for retries := 2; ; retries-- {
+		for retries := 4; ; retries-- {
 			out, err := g.runPair(ctx, j, device.addr, argv)
 			// With -R the client dials a second connection, without waiting for the server to listen again.
-			if err == nil || retries == 0 || !strings.Contains(err.Error(), "RDMA_CM_EVENT_REJECTED") {
+			if err == nil || retries == 0 || !strings.Contains(err.Error(), "Failed to connect RDMA CM events") {
 				return out, err
 			}
-			logf("note: perftest's client was rejected on %s; trying again", device.name)
+			logf("note: perftest's client could not connect on %s; trying again", device.name)
 		}
 	}
 }
