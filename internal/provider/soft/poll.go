@@ -43,6 +43,7 @@ type progress struct {
 
 	waiting atomic.Bool // a goroutine is using waiter
 	waiter  spin.Waiter
+	pollers spin.Pollers
 }
 
 // follow has pollers look at s, which may be nil.
@@ -187,7 +188,7 @@ func (c *cq) choreIsDue() bool {
 func (c *cq) Poll(out []provider.WC) (int, error) {
 	n, worked, err := c.look(out)
 	if !worked && c.choreIsDue() && !c.chore() {
-		spin.Yield(c.chores.Add()%choresPerTimers == 0)
+		c.pollers.Yield(c.chores.Add()%choresPerTimers == 0)
 	}
 	return n, err
 }
