@@ -86,3 +86,22 @@ func TestHPCChallenge(t *testing.T) {
 		})
 	})
 }
+
+func TestMPIFeatures(t *testing.T) {
+	const ranks, passed = 4, 20 << 20 // bytes that each passes to the next
+	flags := oneHost(t).withoutWeft().run(t, "sh", "-c", "mpicc --showme:compile; mpicc --showme:link").stdout
+	program := compile(t, "mpi_features.c", strings.Fields(flags)...)
+	for _, feature := range []string{"one-sided", "threads", "subprocess"} {
+		t.Run(feature, func(t *testing.T) {
+			eachMPITransport(t, func(t *testing.T, mca []string) {
+				eachLayout(t, func(t *testing.T, a, b site) {
+					// Open MPI cannot see that the hosts share processors. Its threads would crawl, on any transport.
+					args := slices.Concat(mca, []string{"--mca", "mpi_yield_when_idle", "1", program, feature})
+					for _, r := range mpirun(t, a, b, ranks, args...) {
+						r.carried(t, traffic{"bytes_sent": ranks / 2 * passed})
+					}
+				})
+			})
+		})
+	}
+}
