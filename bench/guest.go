@@ -11,7 +11,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 )
 
 //go:embed dropin/pair.sh
@@ -82,13 +81,19 @@ func (g *guest) pairOn(device guestDevice, prefix ...string) perftestPair {
 		argv = slices.Concat(prefix, argv, []string{"-R", "-d", device.name})
 		for retries := 4; ; retries-- {
 			out, err := g.runPair(ctx, j, device.addr, argv)
-			// With -R the client dials a second connection, without waiting for the server to listen again.
-			if err == nil || retries == 0 || !strings.Contains(err.Error(), "Failed to connect RDMA CM events") {
+			if err == nil || retries == 0 || !device.excuses(err) {
 				return out, err
 			}
-			logf("note: perftest's client could not connect on %s; trying again", device.name)
+			reason, _, _ := strings.Cut(err.Error(), "\n")
+			logf("note: repeating a run on %s: %s", device.name, reason)
 		}
 	}
+}
+
+// excuses reports whether a failure says nothing about Weft. With -R the client dials a second
+// connection without waiting for the server to listen again, and a run on siw now and then hangs.
+func (d guestDevice) excuses(err error) bool {
+	return strings.Contains(err.Error(), "Failed to connect RDMA CM events") || (d != guestWeft && errors.Is(err, errHung))
 }
 
 func (g *guest) runPair(ctx context.Context, j job, addr string, argv []string) (string, error) {
@@ -101,7 +106,7 @@ func (g *guest) runPair(ctx context.Context, j job, addr string, argv []string) 
 		[]string{g.script, "guest", "env"}, weftEnv(j.Transport),
 		[]string{"bash", "-c", guestPairScript, "pair.sh", addr, strconv.Itoa(g.port)}, cpus, argv,
 	)
-	return runTool(ctx, j.Duration+10*time.Second, argv, g.env, g.h.allowed)
+	return runTool(ctx, j.Duration, argv, g.env, g.h.allowed)
 }
 
 func findInGuest(device guestDevice) finder {
