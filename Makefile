@@ -21,11 +21,8 @@ build:
 
 dropin: $(SHIMS) engine
 
-# Go has no signal handlers in a C program, so it must not preempt by signal.
 engine: | $(LIB)
-	CGO_ENABLED=1 go build -tags dropin -buildmode=c-shared -ldflags '-X runtime.godebugDefault=asyncpreemptoff=1' \
-		-o $(LIB)/libweft-engine.so ./dropin/engine
-	@rm -f $(LIB)/libweft-engine.h
+	./dropin/engine/build.sh $(LIB)/libweft-engine.so
 
 $(LIB):
 	@printf '#include <%s>\n' infiniband/verbs.h rdma/rdma_cma.h | $(CC) $(CPPFLAGS) -E - >/dev/null || { \

@@ -231,10 +231,15 @@ static void process_state_is_untouched(void)
 		CHECK(sigaction(number, NULL, &action) == 0 && action.sa_handler == (number == SIGSEGV ? recover : SIG_DFL));
 
 	// No other thread may take a signal that this one is to wait for.
-	sigemptyset(&waited);
-	sigaddset(&waited, SIGTERM);
-	CHECK(pthread_sigmask(SIG_BLOCK, &waited, NULL) == 0 && kill(getpid(), SIGTERM) == 0);
-	CHECK(sigwait(&waited, &number) == 0 && number == SIGTERM);
+	const int awaited[] = {SIGTERM, SIGCHLD, SIGPROF, SIGURG, SIGPIPE, SIGRTMIN};
+	for (size_t i = 0; i < sizeof awaited / sizeof *awaited; i++) {
+		sigemptyset(&waited);
+		sigaddset(&waited, awaited[i]);
+		CHECK(pthread_sigmask(SIG_BLOCK, &waited, NULL) == 0 && kill(getpid(), awaited[i]) == 0);
+		echo(e, 1);
+		usleep(10000); // for any thread that would take it
+		CHECK(sigtimedwait(&waited, NULL, &(struct timespec){0}) == awaited[i]);
+	}
 
 	volatile char *forbidden = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	CHECK(sigsetjmp(recovery, 1) == 0);
