@@ -13,7 +13,7 @@ import (
 var orderTests = []test{
 	aSendArrivesAfterTheWriteBeforeIt, aWriteWaitsForTheSendBeforeIt, aReadSeesTheWriteBeforeIt, aFenceWaitsForReads,
 	aWritesLastByteLandsLastWhileTheTargetSpins, readsBeyondTheLimitWait, aSenderThatOutrunsReceivesWaits,
-	aSendWithNoReceiveBlocksOnlyItsOwnQueue, anAtomicWriteLandsWholeAfterTheWriteBeforeIt,
+	aSendWithNoReceiveBlocksOnlyItsOwnQueue, anAtomicWriteLandsWholeAfterTheWriteBeforeIt, aSendCompletesBeforeItsAnswer,
 }
 
 var smallAndLarge = []int{8, 5000, 100_000, 2 * mib}
@@ -193,4 +193,20 @@ func aSendWithNoReceiveBlocksOnlyItsOwnQueue(t *rig.T) {
 	a.Sent(1)
 	b.Received(2)
 	dst.Expect(0, src.Bytes())
+}
+
+func aSendCompletesBeforeItsAnswer(t *rig.T) {
+	host := t.Host()
+	cq := host.CQ(2)
+	a, b := host.End(verbs.QPConfig{SendCQ: cq, RecvCQ: cq}), t.Host().End(verbs.QPConfig{})
+	t.Connect(a, b)
+	for id := range uint64(300) {
+		a.Recv(id, nil)
+		b.Recv(id, nil)
+		a.Post(verbs.SendWR{ID: id})
+		b.Received(id)
+		b.Do(verbs.SendWR{ID: id})
+		first, second := t.Next(cq), t.Next(cq)
+		t.Want(first.Op == verbs.OpSend && second.Op == verbs.OpRecv, "exchange %d completed as %+v and then %+v", id, first, second)
+	}
 }

@@ -140,6 +140,7 @@ func (q *qp) takeOther(r *link.Round, p *link.Packet, payload []byte) {
 		q.takeResponse(p, payload)
 	case link.Ack:
 		q.acknowledged(p.Ack)
+		q.complete(r) // ahead of the peer's answer, as on an adapter: ib_send_lat -e counts on that
 	case link.AckRequest:
 		q.ackOwed, q.ackDue = q.acked, q.acked
 	case link.Nak:
