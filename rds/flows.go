@@ -33,6 +33,8 @@ type flowTable struct {
 	givingUp    atomic.Bool // the socket is closing, and will wait no longer
 
 	events rdshook.Events // nil unless the socket is the drop-in's
+
+	dropUnbound bool // see [flow.Params]
 }
 
 func (t *flowTable) init() {

@@ -13,6 +13,7 @@ func init() {
 	rdshook.Attach = func(conn any, events rdshook.Events) rdshook.Conn {
 		c := conn.(*Conn)
 		c.flows.events, c.flows.completions.events = events, events
+		c.flows.dropUnbound = true
 		c.inbox.Mu.Lock()
 		defer c.inbox.Mu.Unlock()
 		c.inbox.SpillsLate = true

@@ -194,7 +194,7 @@ func (c *Conn) flowTo(dst netip.AddrPort) (*flow.Flow, error) {
 	}
 	params := flow.Params{
 		Src: c.addr.AddrPort, Dst: dst, SendBuffer: c.config.SendBuffer, Timeout: c.config.Timeout, Owner: &c.flows, Inbox: c.inbox,
-		Events: c.flows.events,
+		Events: c.flows.events, DropUnbound: c.flows.dropUnbound,
 	}
 	var f *flow.Flow
 	if sharedMemory {

@@ -96,6 +96,9 @@ type Params struct {
 	Owner      Owner
 	Inbox      *inbox.Inbox
 	Events     rdshook.Events // nil unless the socket is the drop-in's
+
+	// DropUnbound fails datagrams for a port of this host that is not bound, without waiting for Timeout.
+	DropUnbound bool
 }
 
 // A Flow is embedded by each transport's sender. Mu guards all but Params, of which it guards SendBuffer.

@@ -27,7 +27,7 @@ func (s *sender) run() {
 		switch {
 		case left <= 0:
 			s.Abandon(flow.GaveUp(s.Timeout, obstacle))
-		case s.Events != nil && errors.Is(obstacle, flow.ErrUnbound) && accepted > 0 && accepted == s.Accepted:
+		case s.DropUnbound && errors.Is(obstacle, flow.ErrUnbound) && accepted > 0 && accepted == s.Accepted:
 			s.Abandon(obstacle) // all of them were written before the port was found unbound
 		}
 		s.mu.Unlock()
