@@ -3,7 +3,6 @@ package launch
 import (
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 )
 
@@ -35,17 +34,33 @@ var defaults = []Variable{
 
 // defaultVariables leaves out what the user has set, in the environment or among Open MPI's parameters.
 // It keeps what an outer weft run has set, so that weft env prints the same there.
-func defaultVariables(lookupEnv func(string) (string, bool), parameters []string) []Variable {
-	return slices.DeleteFunc(slices.Clone(defaults), func(v Variable) bool {
-		if value, isSet := lookupEnv(v.Name); isSet {
-			return value != v.Value
+func defaultVariables(lookupEnv func(string) (string, bool), parameters map[string]string) (variables []Variable) {
+	for _, v := range defaults {
+		inFile, isInFile := parameters[strings.TrimPrefix(v.Name, mcaPrefix)]
+		// mpi.c sees only the environment, and would take the lack of this variable for a choice of BTL.
+		if v.Name == mcaPrefix+"btl" && strings.HasPrefix(inFile, "^") {
+			v.Value, isInFile = inFile, false
 		}
-		return slices.Contains(parameters, strings.TrimPrefix(v.Name, mcaPrefix))
-	})
+		if value, isSet := lookupEnv(v.Name); isSet && value == v.Value || !isSet && !isInFile {
+			variables = append(variables, v)
+		}
+	}
+	return variables
 }
 
-// userMCAParameters names what the user's file for Open MPI sets, which the environment would override.
-func userMCAParameters() []string {
+// sanitizerVariable lets AddressSanitizer start behind the preloaded libraries. The default in
+// dropin/shim/preload/sanitizer.c does too, but yields to a program's own __asan_default_options.
+func sanitizerVariable(getenv func(string) string) Variable {
+	const name, option = "ASAN_OPTIONS", "verify_asan_link_order=0"
+	options := getenv(name)
+	if !strings.HasPrefix(options, option) {
+		options = strings.TrimSuffix(option+":"+options, ":")
+	}
+	return Variable{name, options}
+}
+
+// userMCAParameters returns what the user's file for Open MPI sets, which the environment would override.
+func userMCAParameters() map[string]string {
 	home, err := os.UserHomeDir()
 	if err != nil {
 		return nil
@@ -54,12 +69,13 @@ func userMCAParameters() []string {
 	return parseMCAParameters(string(text))
 }
 
-func parseMCAParameters(text string) (names []string) {
+func parseMCAParameters(text string) map[string]string {
+	parameters := map[string]string{}
 	for line := range strings.Lines(text) {
 		line, _, _ = strings.Cut(line, "#")
-		if name, _, isSetting := strings.Cut(line, "="); isSetting {
-			names = append(names, strings.TrimSpace(name))
+		if name, value, isSetting := strings.Cut(line, "="); isSetting {
+			parameters[strings.TrimSpace(name)] = strings.TrimSpace(value)
 		}
 	}
-	return names
+	return parameters
 }

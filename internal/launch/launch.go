@@ -54,6 +54,7 @@ func Prepare(options Options) (*Plan, error) {
 		plan.Variables = append(plan.Variables, Variable{"WEFT_FAULT", spec})
 	}
 	plan.addSysfs(devices[0])
+	plan.Variables = append(plan.Variables, sanitizerVariable(os.Getenv))
 	plan.Variables = append(plan.Variables, defaultVariables(os.LookupEnv, userMCAParameters())...)
 	return plan, nil
 }

@@ -5,6 +5,7 @@ import (
 	"debug/elf"
 	"encoding/binary"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -40,9 +41,9 @@ func TestLoaderVariables(t *testing.T) {
 func FuzzMCAParameters(f *testing.F) {
 	f.Add("# btl = tcp\n osc=ucx # = \r\n\n=")
 	f.Fuzz(func(t *testing.T, text string) {
-		names := parseMCAParameters(text + "\n pml = ob1")
-		if names[len(names)-1] != "pml" || strings.ContainsAny(strings.Join(names, ""), "#=\n") {
-			t.Errorf("%q sets %q", text, names)
+		parameters := parseMCAParameters(text + "\n pml = ob1")
+		if parameters["pml"] != "ob1" || strings.ContainsAny(strings.Join(slices.Collect(maps.Keys(parameters)), ""), "#=\n") {
+			t.Errorf("%q sets %q", text, parameters)
 		}
 	})
 }

@@ -1,5 +1,5 @@
 // AddressSanitizer refuses to start behind a preloaded library, for fear that it defines
-// malloc. These do not. ASAN_OPTIONS is read after this, and adds to it.
+// malloc. These do not. weft run says so in ASAN_OPTIONS too, but a test runner may replace that.
 
 #include "../shim.h"
 
