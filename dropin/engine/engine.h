@@ -2,11 +2,16 @@
 #ifndef WEFT_ENGINE_H
 #define WEFT_ENGINE_H
 
+#include <stdint.h>
+
 // The F_SETSIG of every socket that Go has opened.
 #define WEFT_DESCRIPTOR_MARK 61
 
 int weft_expect_threads(int count);
 int weft_read_environment(char **environment);
-int weft_finish(void);
+
+// The engine finishes its work once the futex at state is WEFT_FINISHING, and then makes it WEFT_FINISHED.
+enum { WEFT_RUNNING, WEFT_FINISHING, WEFT_FINISHED };
+int weft_finish_when_asked(uint32_t *state);
 
 #endif

@@ -10,6 +10,7 @@ import (
 	"os"
 	"runtime"
 	"strings"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
@@ -62,8 +63,14 @@ func weft_read_environment(environment **C.char) C.int {
 	return 0
 }
 
-//export weft_finish
-func weft_finish() C.int {
-	bridge.Exit()
+//export weft_finish_when_asked
+func weft_finish_when_asked(state *C.uint32_t) C.int {
+	word := (*atomic.Uint32)(unsafe.Pointer(state))
+	go func() {
+		bridge.SleepWhile(word, C.WEFT_RUNNING)
+		bridge.Exit()
+		word.Store(C.WEFT_FINISHED)
+		bridge.WakeAll(word)
+	}()
 	return 0
 }

@@ -18,16 +18,25 @@
 // WEFT_START_CALL loads Go if need be. It is for calls that take no earlier object.
 #define WEFT_START_CALL(function, ...) WEFT_CALL_(true, function, __VA_ARGS__)
 
-// WEFT_NEXT is the definition that an interposed function hides.
-#define WEFT_NEXT(function) ({                                          \
-	static void *next_;                                             \
-	void *found_ = __atomic_load_n(&next_, __ATOMIC_RELAXED);       \
-	if (__builtin_expect(!found_, 0)) {                             \
-		found_ = dlsym(RTLD_NEXT, #function);                   \
-		__atomic_store_n(&next_, found_, __ATOMIC_RELAXED);     \
-	}                                                               \
-	(__typeof__(&function))found_;                                  \
-})
+// WEFT_HIDES defines next_NAME(), which returns the function that an interposer hides, or
+// NULL if libc is too old. It is looked up at start-up, since dlsym is not safe in a signal
+// handler, or sooner if another library's constructor calls it.
+#define WEFT_HIDES(name)                                                        \
+	static inline __typeof__(&name) next_##name(void)                       \
+	{                                                                       \
+		static void *next;                                              \
+		void *found = __atomic_load_n(&next, __ATOMIC_RELAXED);         \
+		if (__builtin_expect(!found, 0)) {                              \
+			found = dlsym(RTLD_NEXT, #name);                        \
+			__atomic_store_n(&next, found, __ATOMIC_RELAXED);       \
+		}                                                               \
+		return (__typeof__(&name))found;                                \
+	}                                                                       \
+	__attribute__((constructor)) static void find_##name(void)              \
+	{                                                                       \
+		if (!next_##name())                                             \
+			dlerror(); /* the program must not find our error */    \
+	}
 
 // weft_running reports whether this process, and not just an ancestor, has loaded Go.
 WEFT_PUBLIC bool weft_running(void);

@@ -43,5 +43,5 @@ func Logger() (*slog.Logger, error) {
 	if level.UnmarshalText([]byte(value)) != nil {
 		return nil, fmt.Errorf("WEFT_LOG is %q; set it to debug, info, warn, error or off", value)
 	}
-	return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: level})), nil
+	return slog.New(slog.NewTextHandler(Stderr, &slog.HandlerOptions{Level: level})), nil
 }

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 	"testing/synctest"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -122,5 +123,32 @@ func TestReportsAreLimitedForEachCall(t *testing.T) {
 		"weft: looping: cause (no more will be logged for this call)\nweft: other: cause\n"
 	if out.String() != want {
 		t.Errorf("logged:\n%swant:\n%s", &out, want)
+	}
+}
+
+// A stalledWriter takes nothing until it is released.
+type stalledWriter struct {
+	released chan struct{}
+	text     strings.Builder
+}
+
+func (w *stalledWriter) Write(p []byte) (int, error) {
+	<-w.released
+	return w.text.Write(p)
+}
+
+func TestQueuedReportsNeverBlock(t *testing.T) {
+	t.Setenv("WEFT_LOG", "")
+	out := stalledWriter{released: make(chan struct{})}
+	r := reporter{out: &out}
+	for i := range 3 * maxQueued {
+		r.reportLater(strings.Repeat("x", i), errors.New("cause"))
+	}
+	r.flush(time.Millisecond)
+	close(out.released)
+	r.flush(time.Minute)
+	text := out.text.String()
+	if n := strings.Count(text, "cause\n"); n < maxQueued || n > 2*maxQueued || !strings.Contains(text, "more lines were dropped") {
+		t.Errorf("%d lines were written, ending in %q", n, text[max(0, len(text)-80):])
 	}
 }

@@ -3,7 +3,11 @@ package bridge
 import (
 	"slices"
 	"sync"
+	"time"
 )
+
+// A standard error that nobody reads delays the exit by this much.
+const maxFlush = time.Second
 
 var atExit struct {
 	mu    sync.Mutex
@@ -18,7 +22,7 @@ func OnExit(step func()) {
 	atExit.steps = append(atExit.steps, step)
 }
 
-// Exit runs the steps, once.
+// Exit runs the steps, once, and writes the log lines that are queued.
 func Exit() {
 	atExit.mu.Lock()
 	defer atExit.mu.Unlock()
@@ -26,4 +30,5 @@ func Exit() {
 		step()
 	}
 	atExit.steps = nil
+	standardError.flush(maxFlush)
 }

@@ -23,7 +23,7 @@ void weft_close_engine_descriptors(void)
 
 	if (directory < 0)
 		return;
-	while ((length = getdents64(directory, entries, sizeof entries)) > 0) {
+	while ((length = syscall(SYS_getdents64, directory, entries, sizeof entries)) > 0) {
 		for (ssize_t at = 0; at < length; at += ((struct dirent64 *)(entries + at))->d_reclen) {
 			int fd = atoi(((struct dirent64 *)(entries + at))->d_name);
 
@@ -34,13 +34,19 @@ void weft_close_engine_descriptors(void)
 	syscall(SYS_close, directory);
 }
 
+bool weft_log_is_off(void)
+{
+	const char *level = getenv("WEFT_LOG");
+
+	return level && strcasecmp(level, "off") == 0;
+}
+
 int weft_report_inherited(const char *engine_function)
 {
 	static pid_t reported_in;
-	const char *level = getenv("WEFT_LOG");
 	pid_t self = getpid();
 
-	if (__atomic_exchange_n(&reported_in, self, __ATOMIC_RELAXED) != self && !(level && strcasecmp(level, "off") == 0))
+	if (__atomic_exchange_n(&reported_in, self, __ATOMIC_RELAXED) != self && !weft_log_is_off())
 		dprintf(STDERR_FILENO, "weft: %s: the object was inherited over fork, and works only in the process that made it\n",
 			engine_function + strlen("weft_"));
 	return EBADF;

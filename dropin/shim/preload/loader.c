@@ -139,6 +139,8 @@ static int load(void)
 	}
 	engine_pid = getpid();
 	admit_thread(library);
+	weft_ending = WEFT_RUNNING;
+	CALL_LOCKED(library, weft_finish_when_asked, &weft_ending);
 	setrlimit(RLIMIT_NOFILE, &files);
 	__atomic_store_n(&engine, library, __ATOMIC_RELEASE);
 	return 0;

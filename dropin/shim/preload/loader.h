@@ -3,6 +3,18 @@
 #define WEFT_LOADER_H
 
 #include <stdbool.h>
+#include <stdint.h>
+
+#include "../shim.h"
+
+// weft_ending is the futex of weft_finish_when_asked.
+extern uint32_t weft_ending;
+
+// weft_exiting says that this thread has had the engine finish, so nothing would end a wait of its.
+extern WEFT_THREAD_LOCAL bool weft_exiting;
+
+// weft_log_is_off reports whether WEFT_LOG forbids even the lines about errors.
+bool weft_log_is_off(void);
 
 // weft_running_here is weft_running, but false in the child of a vfork too.
 bool weft_running_here(void);

@@ -73,15 +73,10 @@ static const char *rewrite(const char *path, char buffer[PATH_MAX])
 // The buffer lasts until the caller returns, and other paths take no stack for it.
 #define REDIRECTED(path) (__builtin_expect(is_ours(path), 0) ? rewrite(path, alloca(PATH_MAX)) : (path))
 
-// NEXT defines next_NAME(), and calls it as the library loads, since dlsym is not safe in a signal handler.
-#define NEXT(name)                                                                      \
-	static __typeof__(&name) next_##name(void) { return WEFT_NEXT(name); }          \
-	__attribute__((constructor)) static void resolve_##name(void) { next_##name(); }
-
 // REDIRECT interposes on a function that has a parameter named path.
 #define REDIRECT(type, name, parameters, ...)           \
 	WEFT_PUBLIC type name parameters;               \
-	NEXT(name)                                      \
+	WEFT_HIDES(name)                                \
 	type name parameters                            \
 	{                                               \
 		path = REDIRECTED(path);                \
@@ -89,7 +84,7 @@ static const char *rewrite(const char *path, char buffer[PATH_MAX])
 	}
 
 #define REDIRECT_OPEN(name, parameters, ...)                                    \
-	NEXT(name)                                                              \
+	WEFT_HIDES(name)                                                        \
 	WEFT_PUBLIC int name parameters                                         \
 	{                                                                       \
 		va_list rest;                                                   \

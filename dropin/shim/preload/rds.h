@@ -32,6 +32,19 @@ static inline struct rds_socket *rds_find(int fd)
 	return __builtin_expect((unsigned)fd < rds_end(), 0) ? __atomic_load_n(&rds_by_fd[fd], __ATOMIC_ACQUIRE) : NULL;
 }
 
+// rds_confirm returns s, or forgets fd and returns NULL if that is no longer its descriptor.
+struct rds_socket *rds_confirm(int fd, struct rds_socket *s);
+
+// rds_verify is rds_find at the price of a system call for an RDS socket. It notices one that was
+// closed behind libc's back, whose number may be any file's by now. The send and recv calls
+// do without: only a socket takes them, and the calls that make sockets clear their numbers.
+static inline struct rds_socket *rds_verify(int fd)
+{
+	struct rds_socket *s = rds_find(fd);
+
+	return s ? rds_confirm(fd, s) : NULL;
+}
+
 // rds_create makes a socket of a new descriptor. It returns that, or closes it and fails.
 int rds_create(int fd, bool nonblocking);
 
@@ -53,17 +66,5 @@ void rds_wake_all(struct rds_socket *s);
 	int failure_ = __atomic_load_n(&(s)->engine.attached, __ATOMIC_ACQUIRE) ? 0 : rds_attach(s); \
 	failure_ ? failure_ : WEFT_CALL(function, &(s)->engine, ##__VA_ARGS__);                 \
 })
-
-// HIDES defines next_NAME(), which returns libc's function. That is looked up at
-// start-up, since a signal handler must not be the one to call dlsym.
-#define HIDES(name)                                                     \
-	static inline __typeof__(&name) next_##name(void)               \
-	{                                                               \
-		return WEFT_NEXT(name);                                 \
-	}                                                               \
-	__attribute__((constructor)) static void find_##name(void)      \
-	{                                                               \
-		next_##name();                                          \
-	}
 
 #endif

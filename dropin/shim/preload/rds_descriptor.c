@@ -4,26 +4,48 @@
 #include <linux/rds.h>
 #include <linux/sockios.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "rds.h"
 
-HIDES(close)
-HIDES(close_range)
-HIDES(closefrom)
-HIDES(dup)
-HIDES(dup2)
-HIDES(dup3)
-HIDES(fcntl)
-HIDES(fcntl64)
-HIDES(ioctl)
+// glibc has these from 2.34. With an older one, only a program that probes for them gets here.
+#if !__GLIBC_PREREQ(2, 34)
+int close_range(unsigned first, unsigned last, int flags);
+void closefrom(int first);
+#endif
+#ifndef CLOSE_RANGE_UNSHARE
+#define CLOSE_RANGE_UNSHARE (1U << 1)
+#endif
+
+WEFT_HIDES(close)
+WEFT_HIDES(fclose)
+WEFT_HIDES(close_range)
+WEFT_HIDES(closefrom)
+WEFT_HIDES(dup)
+WEFT_HIDES(dup2)
+WEFT_HIDES(dup3)
+WEFT_HIDES(fcntl)
+WEFT_HIDES(fcntl64)
+WEFT_HIDES(ioctl)
 
 WEFT_PUBLIC int close(int fd)
 {
 	if (rds_find(fd))
 		rds_assign(fd, NULL);
 	return next_close()(fd);
+}
+
+// stdio closes its descriptor by a way of its own.
+WEFT_PUBLIC int fclose(FILE *file)
+{
+	int saved_errno = errno;
+
+	if (rds_end())
+		rds_assign(fileno(file), NULL);
+	errno = saved_errno;
+	return next_fclose()(file);
 }
 
 static void forget_range(unsigned first, unsigned last)
@@ -34,6 +56,8 @@ static void forget_range(unsigned first, unsigned last)
 
 WEFT_PUBLIC int close_range(unsigned first, unsigned last, int flags)
 {
+	if (!next_close_range())
+		return weft_as_minus_one(ENOSYS);
 	if (!(flags & ~CLOSE_RANGE_UNSHARE))
 		forget_range(first, last);
 	return next_close_range()(first, last, flags);
@@ -42,22 +66,25 @@ WEFT_PUBLIC int close_range(unsigned first, unsigned last, int flags)
 WEFT_PUBLIC void closefrom(int first)
 {
 	forget_range(first < 0 ? 0 : first, ~0U);
-	next_closefrom()(first);
+	if (next_closefrom())
+		return next_closefrom()(first);
+	for (int fd = first, end = getdtablesize(); fd < end; fd++)
+		next_close()(fd);
 }
 
 WEFT_PUBLIC int dup(int fd)
 {
-	return rds_assign(next_dup()(fd), rds_find(fd));
+	return rds_assign(next_dup()(fd), rds_verify(fd));
 }
 
 WEFT_PUBLIC int dup2(int fd, int copy)
 {
-	return rds_assign(next_dup2()(fd, copy), rds_find(fd));
+	return rds_assign(next_dup2()(fd, copy), rds_verify(fd));
 }
 
 WEFT_PUBLIC int dup3(int fd, int copy, int flags)
 {
-	return rds_assign(next_dup3()(fd, copy, flags), rds_find(fd));
+	return rds_assign(next_dup3()(fd, copy, flags), rds_verify(fd));
 }
 
 static void set_nonblocking(struct rds_socket *s, bool nonblocking)
@@ -67,7 +94,7 @@ static void set_nonblocking(struct rds_socket *s, bool nonblocking)
 
 static int after_fcntl(int result, int fd, int command, void *argument)
 {
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 
 	if (s && (command == F_DUPFD || command == F_DUPFD_CLOEXEC))
 		return rds_assign(result, s);
@@ -102,7 +129,7 @@ WEFT_PUBLIC int fcntl64(int fd, int command, ...)
 WEFT_PUBLIC int ioctl(int fd, unsigned long request, ...)
 {
 	void *argument = ARGUMENT_AFTER(request);
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 
 	switch (s ? (unsigned)request : 0) {
 	case SIOCRDSSETTOS:

@@ -8,6 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "loader.h"
 #include "rds.h"
 
 // What _FORTIFY_SOURCE makes of the calls. libc's own end the program if the buffer is too short.
@@ -15,21 +16,21 @@ ssize_t __read_chk(int fd, void *buf, size_t size, size_t room);
 ssize_t __recv_chk(int fd, void *buf, size_t size, size_t room, int flags);
 ssize_t __recvfrom_chk(int fd, void *buf, size_t size, size_t room, int flags, __SOCKADDR_ARG name, socklen_t *length);
 
-HIDES(send)
-HIDES(sendto)
-HIDES(sendmsg)
-HIDES(sendmmsg)
-HIDES(write)
-HIDES(writev)
-HIDES(recv)
-HIDES(recvfrom)
-HIDES(recvmsg)
-HIDES(recvmmsg)
-HIDES(read)
-HIDES(readv)
-HIDES(__read_chk)
-HIDES(__recv_chk)
-HIDES(__recvfrom_chk)
+WEFT_HIDES(send)
+WEFT_HIDES(sendto)
+WEFT_HIDES(sendmsg)
+WEFT_HIDES(sendmmsg)
+WEFT_HIDES(write)
+WEFT_HIDES(writev)
+WEFT_HIDES(recv)
+WEFT_HIDES(recvfrom)
+WEFT_HIDES(recvmsg)
+WEFT_HIDES(recvmmsg)
+WEFT_HIDES(read)
+WEFT_HIDES(readv)
+WEFT_HIDES(__read_chk)
+WEFT_HIDES(__recv_chk)
+WEFT_HIDES(__recvfrom_chk)
 
 #define SECOND INT64_C(1000000000)
 
@@ -52,6 +53,8 @@ static int sleep_on(uint32_t *futex, const struct weft_rds_call *call, int64_t *
 {
 	int saved_errno = errno, cancel_type;
 
+	if (weft_exiting)
+		return ESHUTDOWN;
 	if (call->timeout && !*deadline)
 		*deadline = now() + call->timeout;
 	else if (call->timeout && now() >= *deadline)
@@ -169,7 +172,7 @@ WEFT_PUBLIC int sendmmsg(int fd, struct mmsghdr *messages, unsigned count, int f
 
 WEFT_PUBLIC ssize_t write(int fd, const void *buf, size_t size)
 {
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 
 	return s ? send_to(s, buf, size, MSG_EOR, NULL, 0) : next_write()(fd, buf, size);
 }
@@ -187,7 +190,7 @@ static int any_bytes(const struct iovec *parts, int count)
 
 WEFT_PUBLIC ssize_t writev(int fd, const struct iovec *parts, int count)
 {
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 	struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
 
 	if (!s)
@@ -252,7 +255,7 @@ WEFT_PUBLIC int recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int f
 
 WEFT_PUBLIC ssize_t read(int fd, void *buf, size_t size)
 {
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 
 	if (!s)
 		return next_read()(fd, buf, size);
@@ -261,7 +264,7 @@ WEFT_PUBLIC ssize_t read(int fd, void *buf, size_t size)
 
 WEFT_PUBLIC ssize_t readv(int fd, const struct iovec *parts, int count)
 {
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 	struct msghdr message = {.msg_iov = (struct iovec *)parts, .msg_iovlen = count};
 
 	if (!s)

@@ -15,13 +15,13 @@
 int __poll_chk(struct pollfd *fds, nfds_t count, int timeout, size_t room);
 int __ppoll_chk(struct pollfd *fds, nfds_t count, const struct timespec *timeout, const sigset_t *mask, size_t room);
 
-HIDES(poll)
-HIDES(ppoll)
-HIDES(select)
-HIDES(pselect)
-HIDES(epoll_ctl)
-HIDES(__poll_chk)
-HIDES(__ppoll_chk)
+WEFT_HIDES(poll)
+WEFT_HIDES(ppoll)
+WEFT_HIDES(select)
+WEFT_HIDES(pselect)
+WEFT_HIDES(epoll_ctl)
+WEFT_HIDES(__poll_chk)
+WEFT_HIDES(__ppoll_chk)
 
 static void watch(struct rds_socket *s)
 {

@@ -4,14 +4,17 @@
 
 #include "rds.h"
 
-HIDES(socket)
-HIDES(bind)
-HIDES(connect)
-HIDES(getsockname)
-HIDES(getpeername)
-HIDES(setsockopt)
-HIDES(getsockopt)
-HIDES(shutdown)
+WEFT_HIDES(socket)
+WEFT_HIDES(socketpair)
+WEFT_HIDES(accept)
+WEFT_HIDES(accept4)
+WEFT_HIDES(bind)
+WEFT_HIDES(connect)
+WEFT_HIDES(getsockname)
+WEFT_HIDES(getpeername)
+WEFT_HIDES(setsockopt)
+WEFT_HIDES(getsockopt)
+WEFT_HIDES(shutdown)
 
 WEFT_PUBLIC int socket(int domain, int type, int protocol)
 {
@@ -30,9 +33,28 @@ WEFT_PUBLIC int socket(int domain, int type, int protocol)
 	return fd < 0 ? fd : rds_create(fd, flags & SOCK_NONBLOCK);
 }
 
+WEFT_PUBLIC int socketpair(int domain, int type, int protocol, int pair[2])
+{
+	if (next_socketpair()(domain, type, protocol, pair) != 0)
+		return -1;
+	rds_assign(pair[0], NULL);
+	rds_assign(pair[1], NULL);
+	return 0;
+}
+
+WEFT_PUBLIC int accept(int fd, __SOCKADDR_ARG name, socklen_t *length)
+{
+	return rds_assign(next_accept()(fd, name, length), NULL);
+}
+
+WEFT_PUBLIC int accept4(int fd, __SOCKADDR_ARG name, socklen_t *length, int flags)
+{
+	return rds_assign(next_accept4()(fd, name, length, flags), NULL);
+}
+
 WEFT_PUBLIC int bind(int fd, __CONST_SOCKADDR_ARG name, socklen_t length)
 {
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 
 	if (!s)
 		return next_bind()(fd, name, length);
@@ -42,7 +64,7 @@ WEFT_PUBLIC int bind(int fd, __CONST_SOCKADDR_ARG name, socklen_t length)
 
 WEFT_PUBLIC int connect(int fd, __CONST_SOCKADDR_ARG name, socklen_t length)
 {
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 
 	if (!s)
 		return next_connect()(fd, name, length);
@@ -51,7 +73,7 @@ WEFT_PUBLIC int connect(int fd, __CONST_SOCKADDR_ARG name, socklen_t length)
 
 WEFT_PUBLIC int getsockname(int fd, __SOCKADDR_ARG name, socklen_t *length)
 {
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 
 	if (!s)
 		return next_getsockname()(fd, name, length);
@@ -60,7 +82,7 @@ WEFT_PUBLIC int getsockname(int fd, __SOCKADDR_ARG name, socklen_t *length)
 
 WEFT_PUBLIC int getpeername(int fd, __SOCKADDR_ARG name, socklen_t *length)
 {
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 
 	if (!s)
 		return next_getpeername()(fd, name, length);
@@ -92,7 +114,7 @@ static bool is_engines(int level, int option)
 
 WEFT_PUBLIC int setsockopt(int fd, int level, int option, const void *value, socklen_t length)
 {
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 
 	if (!s || !is_engines(level, option))
 		return next_setsockopt()(fd, level, option, value, length);
@@ -101,7 +123,7 @@ WEFT_PUBLIC int setsockopt(int fd, int level, int option, const void *value, soc
 
 WEFT_PUBLIC int getsockopt(int fd, int level, int option, void *value, socklen_t *length)
 {
-	struct rds_socket *s = rds_find(fd);
+	struct rds_socket *s = rds_verify(fd);
 
 	if (!s || !is_engines(level, option))
 		return next_getsockopt()(fd, level, option, value, length);
@@ -110,5 +132,5 @@ WEFT_PUBLIC int getsockopt(int fd, int level, int option, void *value, socklen_t
 
 WEFT_PUBLIC int shutdown(int fd, int how)
 {
-	return rds_find(fd) ? weft_as_minus_one(EOPNOTSUPP) : next_shutdown()(fd, how);
+	return rds_verify(fd) ? weft_as_minus_one(EOPNOTSUPP) : next_shutdown()(fd, how);
 }

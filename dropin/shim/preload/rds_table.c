@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -16,19 +17,48 @@ unsigned rds_fd_end;
 
 static struct {
 	struct rds_socket *by_fd[MAX_FD];
+	ino_t inodes[MAX_FD];
 	struct rds_socket sockets[MAX_SOCKETS];
 } *table;
 
 static pid_t owner; // the child of a vfork shares the table, but not the descriptors
 
+// socket_inode returns 0 unless fd is a socket.
+static ino_t socket_inode(int fd)
+{
+	int saved_errno = errno;
+	struct stat status;
+	bool is_socket = fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode);
+
+	errno = saved_errno;
+	return is_socket ? status.st_ino : 0;
+}
+
+static void note_inode(int fd)
+{
+	__atomic_store_n(&table->inodes[fd], socket_inode(fd), __ATOMIC_RELAXED);
+}
+
+static bool is_stale(int fd)
+{
+	return socket_inode(fd) != __atomic_load_n(&table->inodes[fd], __ATOMIC_RELAXED);
+}
+
 // The copy of a bound socket would show the parent's readiness, and keep it in the parent's
 // epoll sets. It is swapped for one that has hung up, so a poll returns and the next call fails.
-static void disown(int fd, struct rds_socket *s)
+static void hang_up(int fd)
 {
 	int dead = syscall(SYS_socket, AF_UNIX, SOCK_SEQPACKET, 0);
 
 	syscall(SYS_dup3, dead, fd, syscall(SYS_fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
 	syscall(SYS_close, dead);
+	note_inode(fd);
+}
+
+static void disown(int fd, struct rds_socket *s)
+{
+	if (!is_stale(fd))
+		hang_up(fd);
 	if (s->engine.handle != UINT32_MAX)
 		syscall(SYS_close, s->engine.shared.twin - 1);
 	s->engine.handle = UINT32_MAX;
@@ -114,14 +144,24 @@ int rds_assign(int fd, struct rds_socket *s)
 		return fd;
 	if (fd >= MAX_FD)
 		return refuse(fd, EMFILE);
-	if (s)
+	if (s) {
 		__atomic_add_fetch(&s->descriptors, 1, __ATOMIC_SEQ_CST);
+		note_inode(fd);
+	}
 	struct rds_socket *old = __atomic_exchange_n(&rds_by_fd[fd], s, __ATOMIC_SEQ_CST);
 	for (unsigned end = rds_end(); end <= (unsigned)fd;)
 		__atomic_compare_exchange_n(&rds_fd_end, &end, fd + 1, false, __ATOMIC_SEQ_CST, __ATOMIC_ACQUIRE);
 	if (old)
 		release(old);
 	return fd;
+}
+
+struct rds_socket *rds_confirm(int fd, struct rds_socket *s)
+{
+	if (!is_stale(fd))
+		return s;
+	rds_assign(fd, NULL);
+	return NULL;
 }
 
 int rds_attach(struct rds_socket *s)

@@ -18,6 +18,8 @@ static bool is_handler(const struct sigaction *action)
 	return action->sa_handler != SIG_DFL && action->sa_handler != SIG_IGN;
 }
 
+WEFT_HIDES(sigaction)
+
 WEFT_PUBLIC int sigaction(int number, const struct sigaction *action, struct sigaction *old)
 {
 	struct sigaction on_stack;
@@ -27,7 +29,7 @@ WEFT_PUBLIC int sigaction(int number, const struct sigaction *action, struct sig
 		on_stack.sa_flags |= SA_ONSTACK;
 		action = &on_stack;
 	}
-	return WEFT_NEXT(sigaction)(number, action, old);
+	return next_sigaction()(number, action, old);
 }
 
 static void move_to_stack(int number)
@@ -55,9 +57,10 @@ static sighandler_t install(sighandler_t (*next)(int, sighandler_t), int number,
 }
 
 #define INSTALLER(name)                                                 \
+	WEFT_HIDES(name)                                                \
 	WEFT_PUBLIC sighandler_t name(int number, sighandler_t handler) \
 	{                                                               \
-		return install(WEFT_NEXT(name), number, handler);       \
+		return install(next_##name(), number, handler);         \
 	}
 
 sighandler_t bsd_signal(int number, sighandler_t handler);
@@ -66,12 +69,6 @@ INSTALLER(signal)
 INSTALLER(bsd_signal)
 INSTALLER(sysv_signal)
 INSTALLER(__sysv_signal)
-
-// A handler may be the first to call these, and dlsym is not safe there.
-__attribute__((constructor)) static void resolve_early(void)
-{
-	sigaction(SIGSEGV, NULL, NULL);
-}
 
 static bool lies_in(void *library, const struct sigaction *action)
 {

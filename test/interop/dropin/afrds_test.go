@@ -107,3 +107,11 @@ func TestRDSCloseExitAndFork(t *testing.T) {
 	r.printed(t, `weft: sendmsg to .*:4999: \d+ not delivered.*no socket is bound`)
 	r.printed(t, `weft: sendmsg to .*`+rdsSilentIP+`:4000: \d+ not delivered.*the socket was closed`)
 }
+
+func TestRDSProgramEndsAndClosesAsItLikes(t *testing.T) {
+	runScenarios(t, "afrds_process.c", func(t *testing.T, _ string, r result) {
+		if strings.Contains(r.stderr, "gave up waiting") {
+			t.Error("an exit did not finish")
+		}
+	}, compile(t, "afrds_library.c", "-shared", "-fPIC"))
+}

@@ -168,6 +168,29 @@ func TestOpenMPIUsesTheDeviceUnlessTold(t *testing.T) {
 	}
 }
 
+func TestOpenMPIParameterFileCountsAsTheEnvironmentDoes(t *testing.T) {
+	s := oneHost(t).withEnv("OMPI_MCA_btl_tcp_if_include=lo")
+	program := compile(t, "mpi_choice.c", strings.Fields(s.host.Run(t, "pkg-config", "--cflags", "--libs", "ompi-c"))...)
+	for btl, onDevice := range map[string]bool{"^openib": true, "tcp,self": false} {
+		s.withoutWeft().run(t, "sh", "-c", `mkdir -p .openmpi; echo "btl = $0" >.openmpi/mca-params.conf`, btl)
+		r := s.run(t, "mpirun", "-n", "2", "--oversubscribe", "--bind-to", "none", program)
+		if sends := r.traffic(t)["sends"]; (sends >= 1000) != onDevice {
+			t.Errorf("btl = %s: Weft carried %d sends", btl, sends)
+		}
+	}
+}
+
 func TestSanitizedProgramRuns(t *testing.T) {
-	oneHost(t).run(t, compile(t, "open_device.c", "-fsanitize=address", "-libverbs")).carried(t, traffic{"processes": 1})
+	s, program := oneHost(t), compile(t, "open_device.c", "-fsanitize=address", "-libverbs")
+	s.run(t, program).carried(t, traffic{"processes": 1})
+	s.run(t, "env", "ASAN_OPTIONS=detect_leaks=1", program).carried(t, traffic{"processes": 1})
+	s.withEnv("ASAN_OPTIONS=exitcode=9").run(t, compile(t, "sanitized.c", "-fsanitize=address", "-rdynamic"))
+}
+
+func TestThreadSanitizerSeesExit(t *testing.T) {
+	const raceFound = 66
+	r := oneHost(t).start(t, "setarch", "-R", compile(t, "sanitized.c", "-fsanitize=thread", "-pthread")).waitAny(t)
+	if r.printed(t, "data race"); r.state.ExitCode() != raceFound {
+		t.Errorf("%v, want status %d", r.state, raceFound)
+	}
 }

@@ -9,7 +9,7 @@ import (
 )
 
 // runScenarios runs each scenario of a program built on testdata/endpoint.h, over shared memory and over TCP.
-func runScenarios(t *testing.T, source string, check func(t *testing.T, scenario string, r result)) {
+func runScenarios(t *testing.T, source string, check func(t *testing.T, scenario string, r result), libraries ...string) {
 	t.Helper()
 	text, err := os.ReadFile("testdata/" + source)
 	if err != nil {
@@ -19,7 +19,7 @@ func runScenarios(t *testing.T, source string, check func(t *testing.T, scenario
 	if scenarios == nil {
 		t.Fatalf("%s has no scenarios", source)
 	}
-	binary, host := compile(t, source, "-libverbs", "-pthread"), oneHost(t)
+	binary, host := compile(t, source, append(libraries, "-libverbs", "-pthread")...), oneHost(t)
 	for _, scenario := range scenarios {
 		for _, sharedMemory := range []string{"on", "off"} {
 			t.Run(scenario[1]+"/shm-"+sharedMemory, func(t *testing.T) {

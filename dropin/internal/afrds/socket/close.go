@@ -97,7 +97,7 @@ func (t *lingerTable) start(b *binding) *linger {
 		defer time.AfterFunc(reachLinger, func() { b.hook.AbandonUnreached(errUnreached) }).Stop()
 		defer time.AfterFunc(maxLinger, func() { giveUp(errLingered) }).Stop()
 		if err := b.conn.Shutdown(ctx); err != nil {
-			bridge.Report("close", err)
+			bridge.ReportLater("close", err)
 		}
 		t.mu.Lock()
 		defer t.mu.Unlock()

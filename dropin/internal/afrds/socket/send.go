@@ -188,7 +188,7 @@ func (b *binding) sendToNode(out *outgoing) error {
 		if _, err := b.conn.Ping(b.ctx, dst.Addr()); err == nil {
 			b.hook.PlaceEmpty(dst)
 		} else if b.ctx.Err() == nil {
-			bridge.Report("sendmsg", err)
+			bridge.ReportLater("sendmsg", err)
 		}
 	}()
 	return nil

@@ -183,7 +183,7 @@ func (b *binding) Failed(err error) {
 	if failed, ok := errors.AsType[*rds.DeliveryError](err); ok {
 		call += " to " + failed.Dst.Addr().String() // so that each host has its own allowance of lines
 	}
-	bridge.Report(call, fmt.Errorf("from %v: %w", b.addr, err))
+	bridge.ReportLater(call, fmt.Errorf("from %v: %w", b.addr, err))
 }
 
 // plain returns the errno of an error that Linux has too, which then needs no explaining.

@@ -1,12 +1,12 @@
 package socket
 
 import (
-	"math"
 	"sync/atomic"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/dropin/internal/bridge"
 )
 
 // ErrWait means that the call must sleep as its [Wait] says, and then be made again.
@@ -18,8 +18,6 @@ type Wait struct {
 	Ticket  uint32
 }
 
-const futexWakePrivate = 129
-
 // A Wake is a futex. It is odd while somebody may be asleep on it, so a signal costs a system call only then.
 type Wake struct{ word atomic.Uint32 }
 
@@ -28,6 +26,6 @@ func (w *Wake) ticket() uint32 { return w.word.Or(1) | 1 }
 
 func (w *Wake) signal() {
 	if old := w.word.Load(); old&1 != 0 && w.word.CompareAndSwap(old, old+1) {
-		_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(&w.word)), futexWakePrivate, math.MaxInt32) // the address is valid
+		bridge.WakeAll(&w.word)
 	}
 }

@@ -74,11 +74,21 @@ def exit_delivers():
             assert os.wait()[1] == 0
 
 
+def sleeps_in_receive(thread):
+    """Python's locks and Go's wait on other values, or by other operations, than a socket's odd ticket."""
+    futex_wait_bitset_private = "0x89"
+    with open(f"/proc/self/task/{thread.native_id}/syscall") as f:
+        call = f.read().split()
+    return call[2:3] == [futex_wait_bitset_private] and int(call[3], 16) % 2 == 1
+
+
 def close_ends_a_receive():
     s, outcome = bound(4000), []
     reader = threading.Thread(target=lambda: outcome.append(fails(errno.EBADF, lambda: s.recv(1))))
     reader.start()
-    time.sleep(0.1)
+    while not sleeps_in_receive(reader):
+        assert reader.is_alive()
+        time.sleep(0.01)
     s.close()
     reader.join()
     assert outcome
