@@ -140,12 +140,6 @@ func (p devinfoPrinter) port(port inventory.Port) {
 	p.field("link_layer", "%s", port.LinkLayer)
 }
 
-// libibverbs' codes for a link's width and for a lane's speed.
-var (
-	widthCodes = map[int]int{1: 1, 4: 2, 8: 4, 12: 8, 2: 16}
-	speedCodes = map[string]int{"SDR": 1, "DDR": 2, "QDR": 4, "FDR10": 8, "FDR": 16, "EDR": 32, "HDR": 64, "NDR": 128, "XDR": 256}
-)
-
 func (p devinfoPrinter) portDetails(port inventory.Port, node inventory.NodeType) {
 	if port.MaxMessage != 0 {
 		p.field("max_msg_sz", "%#x", port.MaxMessage)
@@ -154,9 +148,9 @@ func (p devinfoPrinter) portDetails(port inventory.Port, node inventory.NodeType
 	p.field("sm_sl", "%d", port.SMSL)
 	p.field("pkey_tbl_len", "%d", port.PKeyTableLen)
 	p.field("gid_tbl_len", "%d", port.GIDTableLen)
-	if rate := port.Rate; widthCodes[rate.Lanes] != 0 {
-		p.field("active_width", "%dX (%d)", rate.Lanes, widthCodes[rate.Lanes])
-		p.field("active_speed", "%.1f Gbps (%d)", rate.Gbits/float64(rate.Lanes), speedCodes[rate.Speed])
+	if rate := port.Rate; rate.WidthCode() != 0 {
+		p.field("active_width", "%dX (%d)", rate.Lanes, rate.WidthCode())
+		p.field("active_speed", "%.1f Gbps (%d)", rate.Gbits/float64(rate.Lanes), rate.SpeedCode())
 	}
 	if node <= inventory.Router {
 		p.field("phys_state", "%s (%d)", nameOf(port.PhysicalState,

@@ -92,12 +92,28 @@ type Port struct {
 	GIDs          []GIDEntry      `json:"gids"`
 }
 
-// A Rate is the speed of a link. A software device has none.
+// A Rate is the speed of a link.
 type Rate struct {
 	Gbits float64 `json:"gbit_per_second"`
 	Lanes int     `json:"lanes"`
 	Speed string  `json:"speed"` // of a lane, such as EDR
 }
+
+// SoftwareRate is nominal. A software port has no fixed speed, but programs insist on one,
+// and UCX and Open MPI size their fragments by it.
+var SoftwareRate = Rate{Gbits: 100, Lanes: 4, Speed: "EDR"}
+
+// libibverbs' codes for a link's width and for a lane's speed.
+var (
+	widthCodes = map[int]uint8{1: 1, 4: 2, 8: 4, 12: 8, 2: 16}
+	speedCodes = map[string]int{"SDR": 1, "DDR": 2, "QDR": 4, "FDR10": 8, "FDR": 16, "EDR": 32, "HDR": 64, "NDR": 128, "XDR": 256}
+)
+
+// WidthCode returns libibverbs' active_width, or 0 if it has none.
+func (r Rate) WidthCode() uint8 { return widthCodes[r.Lanes] }
+
+// SpeedCode returns libibverbs' active_speed, or 0 if it has none.
+func (r Rate) SpeedCode() int { return speedCodes[r.Speed] }
 
 // A GIDEntry is an entry of a port's table that is in use.
 type GIDEntry struct {
@@ -146,7 +162,7 @@ func describe(name string) (Device, error) {
 		}
 		port := Port{
 			Number: number, State: p.State, PhysicalState: linkUp, LinkLayer: p.LinkLayer, GUID: interfaceID(p.GIDs[0]), LID: uint32(p.LID),
-			MTU: p.MTU, MaxMessage: p.MaxMessage, PKeyTableLen: len(p.PKeys), GIDTableLen: len(p.GIDs),
+			Rate: SoftwareRate, MTU: p.MTU, MaxMessage: p.MaxMessage, PKeyTableLen: len(p.PKeys), GIDTableLen: len(p.GIDs),
 		}
 		if p.State == verbs.PortDown {
 			port.PhysicalState = disabled

@@ -13,9 +13,6 @@ import (
 const (
 	verbsName = "uverbs0"
 
-	// A software port has no rate, but programs insist on one. This is what ibv_query_port says.
-	rate = "100 Gb/sec (4X EDR)"
-
 	defaultPKey = 0xffff
 )
 
@@ -68,7 +65,7 @@ func describePort(p inventory.Port) tree {
 	t := tree{
 		"state":            "4: ACTIVE",
 		"phys_state":       "5: LinkUp",
-		"rate":             rate,
+		"rate":             fmt.Sprintf("%g Gb/sec (%dX %s)", p.Rate.Gbits, p.Rate.Lanes, p.Rate.Speed),
 		"link_layer":       p.LinkLayer,
 		"lid":              fmt.Sprintf("%#x", p.LID),
 		"lid_mask_count":   fmt.Sprint(p.LMC),

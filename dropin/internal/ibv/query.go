@@ -12,6 +12,7 @@ import (
 	"unsafe"
 
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
+	"github.com/weft-rdma/weft/internal/inventory"
 	"github.com/weft-rdma/weft/verbs"
 )
 
@@ -21,10 +22,8 @@ const completionVectors = 64
 // As on an adapter, the table has room for more GIDs than the port has, and the rest are empty.
 const gidTableLen = 8
 
-// The encodings of InfiniBand's PortInfo. UCX and Open MPI size their fragments by the link's rate.
+// The encodings of InfiniBand's PortInfo.
 const (
-	width4X          = 2
-	speedEDR         = 32
 	physicalPolling  = 2
 	physicalLinkUp   = 5
 	oneVirtualLane   = 1
@@ -85,7 +84,7 @@ func weft_ibv_query_port(c *C.struct_ibv_context, port C.uint32_t, out *C.struct
 	*out = C.struct_ibv_port_attr{
 		state: uint32(a.State), max_mtu: encodeMTU(a.MTU), active_mtu: encodeMTU(a.MTU), max_msg_sz: C.uint32_t(a.MaxMessage),
 		gid_tbl_len: gidTableLen, pkey_tbl_len: C.uint16_t(len(a.PKeys)), lid: C.uint16_t(a.LID),
-		max_vl_num: oneVirtualLane, active_width: width4X, active_speed: speedEDR,
+		max_vl_num: oneVirtualLane, active_width: C.uint8_t(inventory.SoftwareRate.WidthCode()), active_speed: C.uint8_t(inventory.SoftwareRate.SpeedCode()),
 		phys_state: physicalLinkUp, link_layer: C.IBV_LINK_LAYER_INFINIBAND,
 	}
 	if a.State == verbs.PortDown {

@@ -31,8 +31,7 @@ func TestStockToolsAgreeWithWefts(t *testing.T) {
 		for _, argv := range [][]string{{"ibv_devinfo"}, {"ibv_devices"}, {"ibstat"}} {
 			stock := spacedLines(s.run(t, argv...).stdout)
 			for _, line := range spacedLines(s.withoutWeft().run(t, append([]string{"weft"}, argv...)...).stdout) {
-				// Other programs insist on a rate, and Weft's own tools do not make one up.
-				if !slices.Contains(stock, line) && line != "Rate: 0" {
+				if !slices.Contains(stock, line) {
 					t.Errorf("%s lacks the line %q", argv[0], line)
 				}
 			}
