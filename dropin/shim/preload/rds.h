@@ -36,8 +36,8 @@ static inline struct rds_socket *rds_find(int fd)
 struct rds_socket *rds_confirm(int fd, struct rds_socket *s);
 
 // rds_verify is rds_find at the price of a system call for an RDS socket. It notices one that was
-// closed behind libc's back, whose number may be any file's by now. The send and recv calls
-// do without: only a socket takes them, and the calls that make sockets clear their numbers.
+// closed behind libc's back, whose number may be any file's by now. Calls that only a socket takes
+// do without, since the calls that make sockets clear their numbers.
 static inline struct rds_socket *rds_verify(int fd)
 {
 	struct rds_socket *s = rds_find(fd);

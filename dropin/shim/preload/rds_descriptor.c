@@ -19,6 +19,12 @@ void closefrom(int first);
 #define CLOSE_RANGE_UNSHARE (1U << 1)
 #endif
 
+// Linux's headers have these from 5.1.
+#ifndef SIOCRDSSETTOS
+#define SIOCRDSSETTOS SIOCPROTOPRIVATE
+#define SIOCRDSGETTOS (SIOCPROTOPRIVATE + 1)
+#endif
+
 WEFT_HIDES(close)
 WEFT_HIDES(fclose)
 WEFT_HIDES(close_range)
@@ -136,7 +142,7 @@ WEFT_PUBLIC int ioctl(int fd, unsigned long request, ...)
 		return weft_as_minus_one(argument ? RDS_CALL(weft_rds_settos, s) : EFAULT);
 	case SIOCRDSGETTOS:
 		if (argument)
-			*(rds_tos_t *)argument = 0;
+			*(uint8_t *)argument = 0;
 		return weft_as_minus_one(argument ? 0 : EFAULT);
 	case SIOCINQ:
 	case SIOCOUTQ:

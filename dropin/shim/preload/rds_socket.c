@@ -4,6 +4,16 @@
 
 #include "rds.h"
 
+// Linux's headers have these from 5.1.
+#ifndef SO_TIMESTAMP_NEW
+#define SO_TIMESTAMP_OLD SO_TIMESTAMP
+#define SO_RCVTIMEO_OLD SO_RCVTIMEO
+#define SO_SNDTIMEO_OLD SO_SNDTIMEO
+#define SO_TIMESTAMP_NEW 63
+#define SO_RCVTIMEO_NEW 66
+#define SO_SNDTIMEO_NEW 67
+#endif
+
 WEFT_HIDES(socket)
 WEFT_HIDES(socketpair)
 WEFT_HIDES(accept)
@@ -54,7 +64,7 @@ WEFT_PUBLIC int accept4(int fd, __SOCKADDR_ARG name, socklen_t *length, int flag
 
 WEFT_PUBLIC int bind(int fd, __CONST_SOCKADDR_ARG name, socklen_t length)
 {
-	struct rds_socket *s = rds_verify(fd);
+	struct rds_socket *s = rds_find(fd);
 
 	if (!s)
 		return next_bind()(fd, name, length);
@@ -64,7 +74,7 @@ WEFT_PUBLIC int bind(int fd, __CONST_SOCKADDR_ARG name, socklen_t length)
 
 WEFT_PUBLIC int connect(int fd, __CONST_SOCKADDR_ARG name, socklen_t length)
 {
-	struct rds_socket *s = rds_verify(fd);
+	struct rds_socket *s = rds_find(fd);
 
 	if (!s)
 		return next_connect()(fd, name, length);
@@ -73,7 +83,7 @@ WEFT_PUBLIC int connect(int fd, __CONST_SOCKADDR_ARG name, socklen_t length)
 
 WEFT_PUBLIC int getsockname(int fd, __SOCKADDR_ARG name, socklen_t *length)
 {
-	struct rds_socket *s = rds_verify(fd);
+	struct rds_socket *s = rds_find(fd);
 
 	if (!s)
 		return next_getsockname()(fd, name, length);
@@ -82,7 +92,7 @@ WEFT_PUBLIC int getsockname(int fd, __SOCKADDR_ARG name, socklen_t *length)
 
 WEFT_PUBLIC int getpeername(int fd, __SOCKADDR_ARG name, socklen_t *length)
 {
-	struct rds_socket *s = rds_verify(fd);
+	struct rds_socket *s = rds_find(fd);
 
 	if (!s)
 		return next_getpeername()(fd, name, length);
@@ -114,7 +124,7 @@ static bool is_engines(int level, int option)
 
 WEFT_PUBLIC int setsockopt(int fd, int level, int option, const void *value, socklen_t length)
 {
-	struct rds_socket *s = rds_verify(fd);
+	struct rds_socket *s = rds_find(fd);
 
 	if (!s || !is_engines(level, option))
 		return next_setsockopt()(fd, level, option, value, length);
@@ -123,7 +133,7 @@ WEFT_PUBLIC int setsockopt(int fd, int level, int option, const void *value, soc
 
 WEFT_PUBLIC int getsockopt(int fd, int level, int option, void *value, socklen_t *length)
 {
-	struct rds_socket *s = rds_verify(fd);
+	struct rds_socket *s = rds_find(fd);
 
 	if (!s || !is_engines(level, option))
 		return next_getsockopt()(fd, level, option, value, length);
@@ -132,5 +142,5 @@ WEFT_PUBLIC int getsockopt(int fd, int level, int option, void *value, socklen_t
 
 WEFT_PUBLIC int shutdown(int fd, int how)
 {
-	return rds_verify(fd) ? weft_as_minus_one(EOPNOTSUPP) : next_shutdown()(fd, how);
+	return rds_find(fd) ? weft_as_minus_one(EOPNOTSUPP) : next_shutdown()(fd, how);
 }
