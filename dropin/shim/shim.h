@@ -71,6 +71,10 @@ enum {
 // The generation that this thread is ready to call, or one of the states above.
 extern WEFT_PUBLIC WEFT_THREAD_LOCAL int weft_thread;
 
+// The signals that came while this thread was in Go, a bit for each. weft_raise_held delivers them.
+extern WEFT_PUBLIC WEFT_THREAD_LOCAL unsigned weft_held;
+WEFT_PUBLIC void weft_raise_held(void);
+
 // An entry is a call site's note of its function.
 struct weft_entry {
 	const char *name;
@@ -91,6 +95,9 @@ WEFT_PUBLIC int weft_prepare(struct weft_entry *entry, bool start);
 		weft_thread = WEFT_THREAD_IN_GO;                                                \
 		error_ = ((__typeof__(&function_name))entry_.function)(__VA_ARGS__);            \
 		weft_thread = generation_;                                                      \
+		__atomic_signal_fence(__ATOMIC_SEQ_CST);                                        \
+		if (__builtin_expect(weft_held, 0))                                             \
+			weft_raise_held();                                                      \
 		errno = errno_;                                                                 \
 	}                                                                                       \
 	error_;                                                                                 \

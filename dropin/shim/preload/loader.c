@@ -56,6 +56,7 @@ static void after_fork(void)
 	engine = NULL;
 	threads = 0;
 	weft_thread = WEFT_THREAD_NEW;
+	weft_held = 0;
 }
 
 static void end_thread(void *unused)

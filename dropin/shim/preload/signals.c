@@ -1,9 +1,13 @@
 // A signal that arrives while a thread is in Go would run its handler on a goroutine's
 // stack, which is tiny. So once Go is loaded every handler gets SA_ONSTACK, and every
 // thread that calls Go gets a signal stack as large as an ordinary one.
+//
+// Nor can a handler that has interrupted Go call it again, or count on it to finish at exit.
+// So the signals that programs end by are held until the call returns, as for a system call.
 
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "../shim.h"
@@ -11,7 +15,14 @@
 
 enum { SIGNAL_STACK_SIZE = 8 << 20 };
 
+// Faults cannot wait, and profilers want to see where the thread was.
+enum { HOLDABLE = 1 << SIGHUP | 1 << SIGINT | 1 << SIGQUIT | 1 << SIGTERM | 1 << SIGALRM | 1 << SIGUSR1 | 1 << SIGUSR2, HOLDABLE_END = 32 };
+
 static bool handlers_need_stack;
+
+static struct sigaction wanted[HOLDABLE_END]; // what the program installed, where the kernel has run_or_hold
+static siginfo_t held_info[HOLDABLE_END];
+WEFT_THREAD_LOCAL unsigned weft_held;
 
 static bool is_handler(const struct sigaction *action)
 {
@@ -20,27 +31,61 @@ static bool is_handler(const struct sigaction *action)
 
 WEFT_HIDES(sigaction)
 
-WEFT_PUBLIC int sigaction(int number, const struct sigaction *action, struct sigaction *old)
+static bool is_holdable(int number)
 {
-	struct sigaction on_stack;
-
-	if (action && is_handler(action) && __atomic_load_n(&handlers_need_stack, __ATOMIC_SEQ_CST)) {
-		on_stack = *action;
-		on_stack.sa_flags |= SA_ONSTACK;
-		action = &on_stack;
-	}
-	return next_sigaction()(number, action, old);
+	return number > 0 && number < HOLDABLE_END && HOLDABLE >> number & 1;
 }
 
-static void move_to_stack(int number)
+static void run_or_hold(int number, siginfo_t *info, void *context)
+{
+	if (weft_thread != WEFT_THREAD_IN_GO)
+		return wanted[number].sa_sigaction(number, info, context);
+	held_info[number] = *info;
+	__atomic_or_fetch(&weft_held, 1U << number, __ATOMIC_SEQ_CST);
+	if (wanted[number].sa_flags & SA_RESETHAND) // its one turn is still to come
+		sigaction(number, &wanted[number], NULL);
+}
+
+void weft_raise_held(void)
+{
+	for (int number = 1; number < HOLDABLE_END; number++)
+		if (__atomic_fetch_and(&weft_held, ~(1U << number), __ATOMIC_SEQ_CST) >> number & 1)
+			syscall(SYS_rt_tgsigqueueinfo, getpid(), syscall(SYS_gettid), number, &held_info[number]);
+}
+
+WEFT_PUBLIC int sigaction(int number, const struct sigaction *action, struct sigaction *old)
+{
+	struct sigaction adapted, before = wanted[is_holdable(number) ? number : 0];
+
+	if (action && is_handler(action) && __atomic_load_n(&handlers_need_stack, __ATOMIC_SEQ_CST)) {
+		adapted = *action;
+		adapted.sa_flags |= SA_ONSTACK;
+		if (is_holdable(number)) {
+			if (action->sa_sigaction != run_or_hold) // as sigset or a raw call may have told the program
+				wanted[number] = *action;
+			adapted.sa_sigaction = run_or_hold;
+			adapted.sa_flags |= SA_SIGINFO;
+		}
+		action = &adapted;
+	}
+	int result = next_sigaction()(number, action, old);
+	if (result == 0 && old && old->sa_sigaction == run_or_hold) {
+		old->sa_sigaction = before.sa_sigaction;
+		old->sa_flags &= before.sa_flags | ~SA_SIGINFO;
+	}
+	return result;
+}
+
+// adapt passes a handler that is already installed through sigaction.
+static void adapt(int number)
 {
 	struct sigaction action;
 
-	if (sigaction(number, NULL, &action) == 0 && is_handler(&action) && !(action.sa_flags & SA_ONSTACK))
+	if (sigaction(number, NULL, &action) == 0 && is_handler(&action))
 		sigaction(number, &action, NULL);
 }
 
-// These reach the kernel by a way of their own. The signal is held until its handler has the flag.
+// These reach the kernel by a way of their own. The signal is blocked until its handler is adapted.
 static sighandler_t install(sighandler_t (*next)(int, sighandler_t), int number, sighandler_t handler)
 {
 	sigset_t all, mask;
@@ -50,8 +95,10 @@ static sighandler_t install(sighandler_t (*next)(int, sighandler_t), int number,
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &mask);
 	sighandler_t old = next(number, handler);
+	if ((void *)old == (void *)run_or_hold)
+		old = wanted[number].sa_handler;
 	if (old != SIG_ERR)
-		move_to_stack(number);
+		adapt(number);
 	pthread_sigmask(SIG_SETMASK, &mask, NULL);
 	return old;
 }
@@ -86,7 +133,7 @@ void *weft_dlopen_go(const char *path)
 
 	__atomic_store_n(&handlers_need_stack, true, __ATOMIC_SEQ_CST);
 	for (int number = 1; number < NSIG; number++) {
-		move_to_stack(number);
+		adapt(number);
 		sigaction(number, NULL, &before[number]);
 	}
 	// Go's threads start with the mask that it finds here.

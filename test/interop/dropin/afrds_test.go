@@ -109,9 +109,9 @@ func TestRDSCloseExitAndFork(t *testing.T) {
 }
 
 func TestRDSProgramEndsAndClosesAsItLikes(t *testing.T) {
-	runScenarios(t, "afrds_process.c", func(t *testing.T, _ string, r result) {
-		if strings.Contains(r.stderr, "gave up waiting") {
-			t.Error("an exit did not finish")
+	runScenarios(t, "afrds_process.c", func(t *testing.T, scenario string, r result) {
+		if gaveUp := strings.Contains(r.stderr, "exit: gave up waiting"); gaveUp != (scenario == "end_in_fault_handler") {
+			t.Errorf("an exit gave up waiting: %v", gaveUp)
 		}
 	}, compile(t, "afrds_library.c", "-shared", "-fPIC"))
 }

@@ -102,6 +102,45 @@ static void end_in_handler(void)
 	}
 }
 
+static void be_signalled_while_busy(void)
+{
+	struct sigaction set = {.sa_handler = send_and_leave, .sa_flags = leave == exit ? SA_RESETHAND : 0}, got;
+	char byte;
+
+	CHECK(sigaction(SIGALRM, &set, NULL) == 0 && sigaction(SIGALRM, NULL, &got) == 0);
+	CHECK(got.sa_handler == send_and_leave && !(got.sa_flags & SA_SIGINFO));
+	CHECK(signal(SIGTERM, send_and_leave) == SIG_DFL && signal(SIGTERM, SIG_DFL) == send_and_leave);
+	ualarm(5000, 0);
+	for (unsigned round = 0;; round++)
+		round % 64 ? recv(out, &byte, 1, MSG_DONTWAIT) : send_byte(out, 'x');
+}
+
+static void end_in_handler_that_interrupts_weft(void)
+{
+	for (int i = 0; i < 10; i++) {
+		leave = i % 2 ? exit : _exit;
+		expect_burst(be_signalled_while_busy);
+	}
+}
+
+static void leave_at_once(int number)
+{
+	_exit(number != SIGSEGV);
+}
+
+// The fault comes while Weft copies the datagram, and so holds a lock that finishing needs.
+static void end_in_fault_handler(void)
+{
+	struct sockaddr_in to = address(RECEIVER);
+	int fd = bound(RECEIVER);
+	char byte, *forbidden = mmap(NULL, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	CHECK(send_byte(fd, 'x') == 1 && recv(fd, &byte, 1, 0) == 1);
+	signal(SIGSEGV, leave_at_once);
+	sendto(fd, forbidden, 4096, 0, (void *)&to, sizeof to);
+	CHECK(!"a fault");
+}
+
 static void log_to_closed_pipe(void)
 {
 	int ends[2], fd = bound(RECEIVER);
@@ -166,4 +205,5 @@ static void closefrom_frees_the_port(void)
 }
 
 SCENARIOS(SCENARIO(send_from_destructor), SCENARIO(end_in_handler), SCENARIO(log_to_closed_pipe), SCENARIO(number_is_reused),
-	  SCENARIO(ppoll_and_pselect), SCENARIO(closefrom_frees_the_port))
+	  SCENARIO(ppoll_and_pselect), SCENARIO(closefrom_frees_the_port), SCENARIO(end_in_handler_that_interrupts_weft),
+	  SCENARIO(end_in_fault_handler))
