@@ -38,7 +38,10 @@ static bool is_holdable(int number)
 
 static void run_or_hold(int number, siginfo_t *info, void *context)
 {
-	if (weft_thread != WEFT_THREAD_IN_GO)
+	// A call may wait for ever, as for an event that is never acknowledged, so a user's second try goes through.
+	bool insists = (number == SIGINT || number == SIGTERM) && weft_held >> number & 1;
+
+	if (weft_thread != WEFT_THREAD_IN_GO || insists)
 		return wanted[number].sa_sigaction(number, info, context);
 	held_info[number] = *info;
 	__atomic_or_fetch(&weft_held, 1U << number, __ATOMIC_SEQ_CST);
