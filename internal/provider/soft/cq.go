@@ -23,7 +23,7 @@ type cq struct {
 	// plain is 0 while the queue is empty, disarmed and in order. A poller then need
 	// not lock it, and completions may bypass it.
 	plain atomic.Uint64
-	taken atomic.Uint64 // completions that have left it
+	taken atomic.Uint64 // the position up to which all completions have left it
 
 	mu       spin.Mutex
 	ring     []provider.WC
@@ -36,6 +36,8 @@ type cq struct {
 	finished error // why there is no point in waiting
 
 	noticedAt, solicitedAt uint64 // what added was at the last notification, and at the last cause for one of armedSolicited
+
+	moved []uint64 // the positions of the oldest completions, after a Purge has closed gaps among them
 
 	wake     chan struct{} // for one sleeper, who passes it on
 	notified chan struct{}
@@ -67,7 +69,7 @@ func (c *cq) unlock() {
 	c.mu.Unlock()
 }
 
-// push adds a completion, and returns how many must be taken for it to be gone.
+// push adds a completion, and returns its position, which counts from 1.
 func (c *cq) push(wc *provider.WC, solicited bool) (position uint64, err error) {
 	c.mu.Lock()
 	defer c.unlock()
@@ -119,8 +121,19 @@ func (c *cq) take(out []provider.WC) (n int, err error) {
 	} else if c.head >= len(c.ring) {
 		c.head -= len(c.ring)
 	}
-	spin.StoreRelease(&c.taken, c.added-uint64(c.count))
+	if len(c.moved) > 0 {
+		c.moved = c.moved[min(n, len(c.moved)):]
+	}
+	spin.StoreRelease(&c.taken, c.position(0)-1)
 	return n, nil
+}
+
+// position returns what push did for the completion that has i before it, or will for the next one.
+func (c *cq) position(i int) uint64 {
+	if i < len(c.moved) {
+		return c.moved[i]
+	}
+	return c.added + 1 - uint64(c.count-i)
 }
 
 // finish ends waiting on an empty queue, unless the program has given it a second queue pair.
@@ -204,15 +217,23 @@ func (c *cq) Resize(size int) error {
 func (c *cq) Purge(qpn uint32) {
 	c.mu.Lock()
 	defer c.unlock()
-	kept := 0
+	at := func(i int) *provider.WC { return &c.ring[(c.head+i)%len(c.ring)] }
+	first := 0
+	for first < c.count && at(first).QPN != qpn {
+		first++
+	}
+	if first == c.count {
+		return
+	}
+	kept := make([]uint64, 0, c.count-1)
 	for i := range c.count {
-		if wc := &c.ring[(c.head+i)%len(c.ring)]; wc.QPN != qpn {
-			c.ring[(c.head+kept)%len(c.ring)] = *wc
-			kept++
+		if wc := at(i); wc.QPN != qpn {
+			*at(len(kept)) = *wc
+			kept = append(kept, c.position(i))
 		}
 	}
-	c.count = kept
-	spin.StoreRelease(&c.taken, c.added-uint64(c.count))
+	c.count, c.moved = len(kept), kept
+	spin.StoreRelease(&c.taken, c.position(0)-1)
 }
 
 func (c *cq) Close() error {
