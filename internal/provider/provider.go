@@ -82,8 +82,10 @@ type QP interface {
 	Num() uint32
 	PostSend(list []SendWR) (posted int, err error)
 	PostRecv(list []RecvWR) (posted int, err error)
-	// SendRoom returns how many more requests the send queue takes.
-	SendRoom() int
+	// PostBatch is PostSend of the whole list, or of none of it.
+	PostBatch(list []SendWR) error
+	// CheckBatch only returns what PostBatch would. An OpBind holds a place for a PostBind.
+	CheckBatch(list []SendWR) error
 	PostBind(mw MW, mr MR, bind Bind) (rkey uint32, err error)
 	Modify(attr QPAttr, mask AttrMask) error
 	Attr() QPAttr
@@ -93,6 +95,9 @@ type QP interface {
 	DetachMulticast(group GID) error
 	Close() error
 }
+
+// CheckOnly is a flag that has PostBind post nothing, and only report a refusal.
+const CheckOnly SendFlags = 1 << 7
 
 // QPInit describes a new queue pair. Its objects are of the same device.
 type QPInit struct {

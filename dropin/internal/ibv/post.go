@@ -200,33 +200,6 @@ func (qp *queuePair) postSends(next *C.struct_ibv_send_wr) (*C.struct_ibv_send_w
 	return nil, nil
 }
 
-var batchMistakes = [...]error{
-	C.WEFT_TOO_MANY_REQUESTS: provider.Errorf(syscall.ENOMEM, "the batch has more requests than the send queue has room for"),
-	C.WEFT_TOO_MANY_BUFFERS:  invalid("a request has more buffers than max_send_sge"),
-	C.WEFT_TOO_MUCH_INLINE:   invalid("a request has more inline data than max_inline_data"),
-	C.WEFT_NO_REQUEST_BEGUN:  invalid("an ibv_wr_set call came before any request"),
-}
-
-// A batch that does not fit must post nothing, since the program will post it all again.
-//
-//export weft_ibv_wr_complete
-func weft_ibv_wr_complete(c *C.struct_ibv_qp, first *C.struct_ibv_send_wr, count C.uint, mistake C.int) C.int {
-	if count == 1 && mistake == C.WEFT_NO_MISTAKE {
-		return weft_ibv_post_send(c, first, nil)
-	}
-	qp, err := findQP(c), batchMistakes[mistake]
-	switch {
-	case qp == nil:
-		err = bridge.ErrUnknownObject
-	case err != nil || count == 0:
-	case qp.impl.SendRoom() < int(count):
-		err = batchMistakes[C.WEFT_TOO_MANY_REQUESTS]
-	default:
-		_, err = qp.postSends(first)
-	}
-	return refuse("ibv_wr_complete", err)
-}
-
 // A receiver is a queue pair or an SRQ.
 type receiver interface {
 	PostRecv(list []verbs.RecvWR) (posted int, err error)

@@ -25,6 +25,8 @@ type queuePair struct {
 	subject
 	c *C.struct_ibv_qp
 
+	batch batch
+
 	mu     sync.Mutex
 	path   C.struct_ibv_ah_attr // as the program gave it
 	groups map[verbs.GID]struct{}

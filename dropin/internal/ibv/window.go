@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
+	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/verbs"
 )
 
@@ -74,9 +75,11 @@ type bindFields struct {
 	info C.struct_ibv_mw_bind_info
 }
 
-func (qp *queuePair) postBind(wr *C.struct_ibv_send_wr) error {
+func (qp *queuePair) postBind(wr *C.struct_ibv_send_wr) error { return qp.postBindWith(wr, 0) }
+
+func (qp *queuePair) postBindWith(wr *C.struct_ibv_send_wr, flags verbs.SendFlags) error {
 	fields := (*bindFields)(unsafe.Pointer(&wr.anon1))
-	return qp.bind(fields.mw, &fields.info, verbs.Bind{ID: uint64(wr.wr_id), Flags: qp.sendFlags(wr.send_flags), RKey: fields.rkey})
+	return qp.bind(fields.mw, &fields.info, verbs.Bind{ID: uint64(wr.wr_id), Flags: qp.sendFlags(wr.send_flags) | flags, RKey: fields.rkey})
 }
 
 func (qp *queuePair) bind(c *C.struct_ibv_mw, info *C.struct_ibv_mw_bind_info, bind verbs.Bind) error {
@@ -91,7 +94,7 @@ func (qp *queuePair) bind(c *C.struct_ibv_mw, info *C.struct_ibv_mw_bind_info, b
 	bind.ZeroBased = info.mw_access_flags&C.IBV_ACCESS_ZERO_BASED != 0
 	bind.Access = verbs.Access(info.mw_access_flags) & verbs.RemoteAccess
 	key, err := qp.PostBind(mw.MW, region, bind)
-	if err == nil && c._type == C.IBV_MW_TYPE_1 { // the program keeps the key of the other type
+	if err == nil && bind.Flags&provider.CheckOnly == 0 && c._type == C.IBV_MW_TYPE_1 { // the program keeps the key of the other type
 		c.rkey = C.uint32_t(key)
 	}
 	return err

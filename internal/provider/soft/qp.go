@@ -91,7 +91,7 @@ func (p *pd) NewQP(init provider.QPInit, owner any) (provider.QP, error) {
 	parents := slices.Compact([]*object{&p.object, &q.sendCQ.object, &q.recvCQ.object})
 	if q.srq != nil {
 		// Its own queue holds the one receive that it has taken from there.
-		size.RecvWR, size.RecvSGE, q.recvDomain = 1, int(q.srq.queue.maxSGE), q.srq.domain
+		size.RecvWR, size.RecvSGE, q.recvDomain = 1, q.srq.Attr().SGE, q.srq.domain
 		parents = append(parents, &q.srq.object)
 	}
 	q.sq, q.rq = newSendQueue(size, init.Type), newRecvQueue(size.RecvWR, size.RecvSGE)

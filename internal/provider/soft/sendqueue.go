@@ -96,12 +96,6 @@ func (q *qp) hasRoom() bool {
 	return q.sq.tail-q.sq.freed < q.sq.size || q.reclaim() > 0
 }
 
-func (q *qp) SendRoom() int {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	return int(q.reclaim())
-}
-
 // reclaim returns the number of free places.
 func (q *qp) reclaim() uint32 {
 	sq := &q.sq
@@ -139,16 +133,27 @@ func (q *qp) PostSend(list []provider.SendWR) (posted int, err error) {
 			return posted, nil
 		}
 	}
+	posted, err = q.postFrom(posted, list)
+	q.mu.Unlock()
+	return posted, err
+}
+
+// postFrom queues what the short cuts have left of a list.
+func (q *qp) postFrom(first int, list []provider.SendWR) (posted int, err error) {
 	if q.attr.State < provider.StateRTS {
 		err = q.wrongState("a send", provider.StateRTS)
 	}
-	for posted < len(list) && err == nil {
-		if err = q.enqueue(&list[posted]); err == nil {
+	for posted = first; posted < len(list) && err == nil; {
+		if err = q.stage(&list[posted]); err == nil {
+			w := q.sq.at(q.sq.tail)
+			if q.count(w); q.faults != nil {
+				q.decideFate(w)
+			}
+			q.sq.tail++
 			posted++
 		}
 	}
 	q.startRequests()
-	q.mu.Unlock()
 	return posted, err
 }
 
@@ -170,7 +175,8 @@ func (q *qp) startRequests() {
 	}
 }
 
-func (q *qp) enqueue(wr *provider.SendWR) error {
+// stage checks a request and writes it at the tail, which it does not move.
+func (q *qp) stage(wr *provider.SendWR) error {
 	sq := &q.sq
 	if wr.Op > provider.OpLocalInvalidate || q.typ > opcodes[wr.Op].lastType {
 		return invalid("request %d: a %v queue pair cannot post a %v", wr.ID, q.typ, wr.Op)
@@ -206,14 +212,8 @@ func (q *qp) enqueue(wr *provider.SendWR) error {
 	}
 	w.length = uint32(total)
 	if wr.Op != provider.OpSend && wr.Op != provider.OpWrite || q.typ == provider.UD {
-		if err := q.admitSpecial(wr, w); err != nil {
-			return err
-		}
+		return q.admitSpecial(wr, w)
 	}
-	if q.count(w); q.faults != nil {
-		q.decideFate(w)
-	}
-	sq.tail++
 	return nil
 }
 
@@ -288,7 +288,7 @@ func (q *qp) PostBind(mw provider.MW, mr provider.MR, bind provider.Bind) (uint3
 		return 0, errSendQueueFull
 	}
 	key, err := w.nextKey(bind.RKey)
-	if err != nil {
+	if err != nil || bind.Flags&provider.CheckOnly != 0 {
 		return 0, err
 	}
 	w.lastKey.Store(key)

@@ -72,6 +72,44 @@ static void batch_is_all_or_nothing(void)
 	}
 }
 
+enum last_request { GOOD_BIND, BIND_WITH_FOREIGN_KEY, BIND_OF_NO_REGION, SHORT_ATOMIC, LAST_REQUESTS };
+
+// The bad request comes after more than a list's translation takes at once.
+static void batch_with_a_bad_request_posts_nothing(void)
+{
+	struct endpoint *e = open_loop();
+	struct ibv_qp_ex *qp = ibv_qp_to_qp_ex(e->qp);
+	struct ibv_mr *mr = ibv_reg_mr(e->pd, e->memory, 64, ALL_ACCESS | IBV_ACCESS_MW_BIND);
+	struct ibv_mw *mw = ibv_alloc_mw(e->pd, IBV_MW_TYPE_2);
+	uint32_t key = ibv_inc_rkey(mw->rkey);
+
+	for (int last = LAST_REQUESTS - 1; last >= GOOD_BIND; last--) {
+		ibv_wr_start(qp);
+		qp->wr_flags = IBV_SEND_SIGNALED;
+		qp->wr_id = last;
+		for (int i = 0; i < LONG; i++) {
+			ibv_wr_rdma_write(qp, e->mr->rkey, (uintptr_t)e->memory + 100 + last);
+			ibv_wr_set_inline_data(qp, "x", 1);
+		}
+		if (last == SHORT_ATOMIC) {
+			ibv_wr_atomic_fetch_add(qp, e->mr->rkey, (uintptr_t)e->memory, 1);
+			ibv_wr_set_sge(qp, e->mr->lkey, (uintptr_t)e->memory, 4);
+		} else {
+			ibv_wr_bind_mw(qp, mw, last == BIND_WITH_FOREIGN_KEY ? key ^ 0x100 : key, &(struct ibv_mw_bind_info){
+				last == BIND_OF_NO_REGION ? NULL : mr, (uintptr_t)e->memory, 64, IBV_ACCESS_REMOTE_WRITE});
+			ibv_wr_rdma_write(qp, key, (uintptr_t)e->memory);
+			ibv_wr_set_inline_data(qp, "bound", 6);
+		}
+		CHECK((ibv_wr_complete(qp) == 0) == (last == GOOD_BIND));
+	}
+	for (int i = 0; i < LONG + 2; i++) {
+		struct ibv_wc wc = next(e);
+		CHECK(wc.status == IBV_WC_SUCCESS && wc.wr_id == GOOD_BIND && wc.opcode == (i == LONG ? IBV_WC_BIND_MW : IBV_WC_RDMA_WRITE));
+	}
+	CHECK(strcmp(e->memory, "bound") == 0 && memcmp(e->memory + 100, "x\0\0", LAST_REQUESTS) == 0);
+	echo(e, 1);
+}
+
 static enum ibv_wc_status write_from(struct endpoint *e, struct ibv_sge from, uint64_t to, uint32_t rkey)
 {
 	struct ibv_send_wr wr = {.sg_list = &from, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED,
@@ -108,4 +146,5 @@ static void wild_addresses(void)
 	}
 }
 
-SCENARIOS(SCENARIO(long_lists), SCENARIO(batch_is_all_or_nothing), SCENARIO(regions_with_own_addresses), SCENARIO(wild_addresses))
+SCENARIOS(SCENARIO(long_lists), SCENARIO(batch_is_all_or_nothing), SCENARIO(batch_with_a_bad_request_posts_nothing),
+	  SCENARIO(regions_with_own_addresses), SCENARIO(wild_addresses))
