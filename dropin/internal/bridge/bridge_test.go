@@ -59,10 +59,18 @@ func TestQueueHasATokenForEachEvent(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer q.Close()
-	for i := range 6 {
-		q.Push(i)
+	var backlogs [2]Backlog[int]
+	for i := range 7 {
+		q.Push(&backlogs[i%2], i)
 	}
-	if odd := q.Discard(func(i int) bool { return i%2 == 1 }); !slices.Equal(odd, []int{1, 3, 5}) {
+	var seen []int
+	if last := q.Discard(&backlogs[0], func(i int) bool { seen = append(seen, i); return i == 6 }); !slices.Equal(last, []int{6}) {
+		t.Errorf("discarded %v", last)
+	}
+	if !slices.Equal(seen, []int{0, 2, 4, 6}) {
+		t.Errorf("discarding from the even events looked at %v", seen)
+	}
+	if odd := q.Discard(&backlogs[1], nil); !slices.Equal(odd, []int{1, 3, 5}) {
 		t.Errorf("discarded %v", odd)
 	}
 	if err := unix.SetNonblock(q.FD(), true); err != nil {
@@ -74,6 +82,13 @@ func TestQueueHasATokenForEachEvent(t *testing.T) {
 	}
 	if !slices.Equal(events, []int{0, 2, 4}) {
 		t.Errorf("the tokens brought the events %v", events)
+	}
+	if allocations := testing.AllocsPerRun(10, func() { q.Push(&backlogs[0], 7); q.Pop(nil) }); allocations > 0 {
+		t.Errorf("an event takes %v allocations", allocations)
+	}
+	q.Push(&backlogs[1], 8)
+	if dropped := q.Close(); !slices.Equal(dropped, []int{8}) || q.Discard(&backlogs[1], nil) != nil {
+		t.Errorf("closing dropped %v, or left it in its backlog", dropped)
 	}
 }
 

@@ -35,6 +35,7 @@ type end struct {
 func (e *end) QP() *verbs.QP           { return e.managed }
 func (e *end) FindQP(uint32) *verbs.QP { return e.own }
 func (*end) ShowRoute(Route)           {}
+func (e *end) ForgetQP()               { e.managed = nil }
 func (*end) ShowQPState()              {}
 
 func must[T any](value T, err error) T {

@@ -102,8 +102,26 @@ func (id *ID) takeResponse(response provider.Response, qp *verbs.QP, theirs Para
 	return false, nil
 }
 
+// The handshake needs nothing of the listener's program, so it takes longer only if that process is stopped or out of reach.
+const establishWait = 2 * time.Second
+
 // Establish confirms a ConnectResponse. Only a failure raises an event.
+//
+// On InfiniBand the confirmation has left when the call returns, and the program may then disconnect,
+// destroy its queue pair or exit. Here that would break off the handshake, so Establish waits for it.
 func (id *ID) Establish() error {
+	settled := make(chan struct{})
+	if err := id.beginEstablishing(settled); err != nil {
+		return err
+	}
+	select {
+	case <-settled:
+	case <-time.After(establishWait):
+	}
+	return nil
+}
+
+func (id *ID) beginEstablishing(settled chan<- struct{}) error {
 	mu.Lock()
 	defer mu.Unlock()
 	if id.state != responded {
@@ -114,7 +132,7 @@ func (id *ID) Establish() error {
 		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
 		defer cancel()
 		conn, err := response.Establish(ctx, unwrap(qp), offer)
-		id.conclude(attempt{call: "rdma_establish", qp: qp, conn: conn, err: err})
+		id.conclude(attempt{call: "rdma_establish", qp: qp, conn: conn, err: err, settled: settled})
 	}()
 	return nil
 }
@@ -132,7 +150,8 @@ type attempt struct {
 	conn       provider.Conn
 	success    *Event // to raise then, if any
 	err        error
-	unanswered bool // err came in place of the listener's acceptance
+	unanswered bool            // err came in place of the listener's acceptance
+	settled    chan<- struct{} // to close once the identifier knows the outcome, if not nil
 }
 
 // Programs such as libfabric destroy a queue pair when they hear that it is disconnected, and so lose
@@ -142,7 +161,11 @@ const lastLook = 256 * time.Millisecond
 
 // conclude reports an attempt, and then the end of the connection that it made.
 func (id *ID) conclude(a attempt) {
-	if id.settle(a) {
+	isConnected := id.settle(a)
+	if a.settled != nil {
+		close(a.settled)
+	}
+	if isConnected {
 		<-a.conn.Done()
 		for pause := time.Millisecond; pause <= lastLook && id.life.Err() == nil && a.conn.Unpolled(); pause *= 2 {
 			time.Sleep(pause)

@@ -84,10 +84,11 @@ func (c *Channel) FD() int { return c.queue.FD() }
 func (c *Channel) Close() {
 	mu.Lock()
 	defer mu.Unlock()
-	for _, request := range c.queue.Discard(func(e Event) bool { return e.Kind == ConnectRequest }) {
-		request.ID.destroy()
+	for _, event := range c.queue.Close() {
+		if event.Kind == ConnectRequest {
+			event.ID.destroy()
+		}
 	}
-	c.queue.Close()
 }
 
 // Take gives the oldest event to deliver, or fails with EAGAIN. Until deliver returns, no
@@ -113,16 +114,16 @@ func (c *Channel) Take(deliver func(*Event)) error {
 	return nil
 }
 
-func (c *Channel) withdraw(id *ID) []Event {
-	return c.queue.Discard(func(e Event) bool { return e.Recipient() == id })
-}
+func (c *Channel) push(event Event) { c.queue.Push(&event.Recipient().events, event) }
+
+func (c *Channel) withdraw(id *ID) []Event { return c.queue.Discard(&id.events, nil) }
 
 // Migrate moves the identifier to another channel, with the events that have not been taken.
 func (id *ID) Migrate(to *Channel) {
 	mu.Lock()
 	defer mu.Unlock()
 	for _, event := range id.channel.withdraw(id) {
-		to.queue.Push(event)
+		to.push(event)
 	}
 	id.channel = to
 }
@@ -136,6 +137,6 @@ func (id *ID) Post(kind Kind, status int, cookie uint64) {
 
 func (id *ID) raise(event Event) {
 	if event.ID = id; id.state != destroyed {
-		id.channel.queue.Push(event)
+		id.channel.push(event)
 	}
 }

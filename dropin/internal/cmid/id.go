@@ -1,6 +1,6 @@
 // Package cmid is the state machine of librdmacm's identifiers, on a device's connection manager.
 //
-// No call waits for the network: each starts its work, and the outcome is an [Event] on
+// No call but [ID.Establish] waits for the network: each starts its work, and the outcome is an [Event] on
 // the identifier's [Channel]. Events and their statuses are those of InfiniBand.
 package cmid
 
@@ -10,6 +10,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/weft-rdma/weft/dropin/internal/bridge"
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/sock"
 	"github.com/weft-rdma/weft/verbs"
@@ -52,6 +53,7 @@ type Owner interface {
 
 	ShowRoute(Route) // it has changed
 	ShowQPState()    // of QP, which may have changed
+	ForgetQP()       // QP returns nil from now on
 }
 
 // An ID is a connection manager's counterpart of a socket.
@@ -61,6 +63,7 @@ type ID struct {
 
 	device  *verbs.Device
 	channel *Channel
+	events  bridge.Backlog[Event] // on channel
 	state   state
 	route   Route
 	life    context.Context

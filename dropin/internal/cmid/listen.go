@@ -109,7 +109,7 @@ func (id *ID) announce(l *listener, request provider.Request) bool {
 	child.route.Local, child.route.OnDevice, child.route.HasPath = peer.Local, true, true
 	child.setRemote(peer.Remote)
 	child.terms = child.mirror(peer.Offer)
-	id.channel.queue.Push(Event{Kind: ConnectRequest, ID: child, Listener: id, Params: child.terms})
+	id.channel.push(Event{Kind: ConnectRequest, ID: child, Listener: id, Params: child.terms})
 	return true
 }
 

@@ -88,14 +88,16 @@ func (id *ID) Leave(group netip.Addr) error {
 	}
 	m.detach()
 	delete(id.groups, group)
-	id.channel.queue.Discard(func(e Event) bool { return e.ID == id && e.group == group })
+	id.channel.queue.Discard(&id.events, func(e Event) bool { return e.group == group })
 	return nil
 }
 
-// ReleaseQP detaches the identifier's queue pair from its groups, so that it can be closed.
+// ReleaseQP detaches the identifier's queue pair from its groups, and has the Owner forget
+// it, so that it can be closed and freed while another thread takes events.
 func (id *ID) ReleaseQP() {
 	mu.Lock()
 	defer mu.Unlock()
+	id.Owner.ForgetQP()
 	for _, m := range id.groups {
 		m.detach()
 	}

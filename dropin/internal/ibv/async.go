@@ -35,7 +35,7 @@ var eventTypes = map[verbs.EventKind]uint32{
 type subject struct {
 	element  uintptr // its C structure
 	receipts bridge.Receipts
-	queued   int // guarded by asyncEvents.mu
+	events   bridge.Backlog[asyncEvent]
 }
 
 type asyncEvent struct {
@@ -46,7 +46,8 @@ type asyncEvent struct {
 
 // asyncEvents passes a device's events to its async_fd.
 type asyncEvents struct {
-	queue *bridge.Queue[asyncEvent]
+	queue   *bridge.Queue[asyncEvent]
+	ofPorts bridge.Backlog[asyncEvent]
 
 	mu       sync.Mutex
 	subjects map[any]*subject // by their objects of package verbs
@@ -100,10 +101,11 @@ func (e *asyncEvents) pass(event verbs.Event) {
 	if passed.subject == nil && event.Port == 0 || e.queue.Len() >= maxAsyncEvents {
 		return
 	}
+	backlog := &e.ofPorts
 	if passed.subject != nil {
-		passed.subject.queued++
+		backlog = &passed.subject.events
 	}
-	e.queue.Push(passed)
+	e.queue.Push(backlog, passed)
 }
 
 func (e *asyncEvents) watch(object any, s *subject, c unsafe.Pointer) {
@@ -116,8 +118,8 @@ func (e *asyncEvents) watch(object any, s *subject, c unsafe.Pointer) {
 func (e *asyncEvents) forget(object any) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if s := e.subjects[object]; s != nil && s.queued > 0 {
-		e.queue.Discard(func(event asyncEvent) bool { return event.subject == s })
+	if s := e.subjects[object]; s != nil {
+		e.queue.Discard(&s.events, nil)
 	}
 	delete(e.subjects, object)
 }
@@ -138,7 +140,6 @@ func weft_ibv_get_async_event(c *C.struct_ibv_context, out *C.struct_ibv_async_e
 	}
 	element := uintptr(event.port)
 	if s := event.subject; s != nil {
-		s.queued--
 		s.receipts.Expect()
 		element = s.element
 	}

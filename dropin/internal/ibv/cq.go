@@ -23,7 +23,8 @@ type completionQueue struct {
 	subject
 	c *C.struct_weft_cq
 
-	channel       *completionChannel // or nil
+	channel       *completionChannel               // or nil
+	untaken       bridge.Backlog[*completionQueue] // on channel
 	notifications bridge.Receipts
 	overflowed    atomic.Bool // and that has been logged
 }
@@ -69,7 +70,7 @@ func weft_ibv_create_cq(c *C.struct_ibv_context, attr *C.struct_ibv_cq_init_attr
 	cq := &completionQueue{impl: provider.Unwrap(made), CQ: made, owned: owned{d}, c: allocate[C.struct_weft_cq](), channel: findChannel(attr.channel)}
 	if ch := cq.channel; ch != nil {
 		ch.addUsers(1)
-		cq.impl.OnNotify(func() { ch.queue.Push(cq) })
+		cq.impl.OnNotify(func() { ch.queue.Push(&cq.untaken, cq) })
 	}
 	ex := &cq.c.ex
 	ex.context, ex.channel, ex.cqe, ex.handle = c, attr.channel, C.int(made.Size()), enter(&completionQueues, cq.c, cq)
@@ -103,7 +104,7 @@ func (cq *completionQueue) close() error {
 	}
 	cq.device.events.forget(cq.CQ)
 	if ch := cq.channel; ch != nil {
-		ch.queue.Discard(func(notified *completionQueue) bool { return notified == cq })
+		ch.queue.Discard(&cq.untaken, nil)
 		ch.addUsers(-1)
 	}
 	return nil

@@ -6,17 +6,18 @@ package ibv
 import "C"
 
 import (
+	"sync"
 	"unsafe"
 
 	"github.com/weft-rdma/weft/verbs"
 )
 
+var numbered sync.Map // of *verbs.QP, by Num
+
 // QPByNumber returns a queue pair of any context, or nil.
 func QPByNumber(num uint32) *verbs.QP {
-	for qp := range queuePairs.All() {
-		if qp.Num() == num {
-			return qp.QP
-		}
+	if qp, ok := numbered.Load(num); ok {
+		return qp.(*verbs.QP)
 	}
 	return nil
 }

@@ -137,6 +137,7 @@ func weft_ibv_create_qp(attr *C.struct_ibv_qp_init_attr_ex, out **C.struct_weft_
 	c.context, c.pd, c.send_cq, c.recv_cq, c.srq = attr.pd.context, attr.pd, attr.send_cq, attr.recv_cq, attr.srq
 	c.qp_num, c.qp_type, c.handle = C.uint32_t(made.Num()), attr.qp_type, enter(&queuePairs, c, qp)
 	pd.device.events.watch(made, &qp.subject, unsafe.Pointer(c))
+	numbered.Store(made.Num(), made)
 	attr.cap = qp.capacity()
 	return 0
 }
@@ -174,6 +175,7 @@ func weft_ibv_detach_mcast(c *C.struct_ibv_qp, group *C.union_ibv_gid) C.int {
 func (qp *queuePair) close() error {
 	err := qp.Close()
 	if err == nil {
+		numbered.CompareAndDelete(qp.Num(), qp.QP)
 		qp.device.events.forget(qp.QP)
 		qp.purgeCompletions()
 	}

@@ -43,7 +43,8 @@ enum {
 int weft_rdma_create_event_channel(struct weft_cm_channel *channel);
 int weft_rdma_destroy_event_channel(struct weft_cm_channel *channel);
 // It gives EAGAIN if the event has been discarded. With no place for one, it only checks the channel.
-int weft_rdma_get_cm_event(struct weft_cm_channel *channel, struct weft_cm_event *event);
+// That may have been freed during a wait, so the caller reads its handle beforehand.
+int weft_rdma_get_cm_event(struct weft_cm_channel *channel, uint32_t handle, struct weft_cm_event *event);
 int weft_rdma_ack_cm_event(struct weft_cm_id *recipient);
 int weft_rdma_write_cm_event(struct weft_cm_id *id, int kind, int status, uint64_t argument);
 
@@ -65,7 +66,7 @@ int weft_rdma_notify(struct weft_cm_id *id, int event);
 int weft_rdma_disconnect(struct weft_cm_id *id, bool *event_is_due);
 
 int weft_rdma_create_qp(struct weft_cm_id *id); // once id->qp is set
-int weft_rdma_destroy_qp(struct weft_cm_id *id); // before it is destroyed
+int weft_rdma_destroy_qp(struct weft_cm_id *id); // clears id->qp, which the shim then destroys
 int weft_rdma_init_qp_attr(struct weft_cm_id *id, struct ibv_qp_attr *attr, int *mask);
 
 int weft_rdma_join_multicast(struct weft_cm_id *id, struct sockaddr *group, bool send_only, uintptr_t context);

@@ -68,8 +68,8 @@ func weft_rdma_write_cm_event(c *C.struct_weft_cm_id, kind, status C.int, argume
 }
 
 //export weft_rdma_get_cm_event
-func weft_rdma_get_cm_event(c *C.struct_weft_cm_channel, out *C.struct_weft_cm_event) C.int {
-	channel := channels.Get(uint32(c.handle), unsafe.Pointer(c))
+func weft_rdma_get_cm_event(c *C.struct_weft_cm_channel, handle C.uint32_t, out *C.struct_weft_cm_event) C.int {
+	channel := channels.Get(uint32(handle), unsafe.Pointer(c))
 	if channel == nil {
 		return C.int(syscall.EBADF) // the shim says why, unless the program exits first
 	} else if out == nil {

@@ -52,6 +52,9 @@ func (id *identifier) ShowQPState() {
 	}
 }
 
+// ForgetQP implements [cmid.Owner].
+func (id *identifier) ForgetQP() { id.c.id.qp = nil }
+
 // onID does the work of a call, and returns its errno.
 func onID(call string, c *C.struct_weft_cm_id, work func(*identifier) error) C.int {
 	if c != nil {

@@ -22,10 +22,10 @@ WEFT_PUBLIC void rdma_destroy_event_channel(struct rdma_event_channel *channel)
 }
 
 // take does not wait. It returns EAGAIN if the event has been discarded.
-static int take(struct rdma_event_channel *channel, struct rdma_cm_event **out)
+static int take(struct rdma_event_channel *channel, uint32_t handle, struct rdma_cm_event **out)
 {
 	struct weft_cm_event *taken = calloc(1, sizeof *taken);
-	int error = taken ? WEFT_CALL(weft_rdma_get_cm_event, channel_of(channel), taken) : ENOMEM;
+	int error = taken ? WEFT_CALL(weft_rdma_get_cm_event, channel_of(channel), handle, taken) : ENOMEM;
 	if (error) {
 		free(taken);
 		return error;
@@ -44,11 +44,12 @@ WEFT_PUBLIC int rdma_get_cm_event(struct rdma_event_channel *channel, struct rdm
 {
 	if (!channel || !event)
 		return misuse(__func__, "the channel or the place for the event is NULL");
+	uint32_t handle = channel_of(channel)->handle;
 	// A forked child must not take its parent's token.
-	int fd = channel->fd, error = WEFT_CALL(weft_rdma_get_cm_event, channel_of(channel), NULL);
-	while (!error && !(error = weft_await(fd)) && (error = take(channel, event)) == EAGAIN)
+	int fd = channel->fd, error = WEFT_CALL(weft_rdma_get_cm_event, channel_of(channel), handle, NULL);
+	while (!error && !(error = weft_await(fd)) && (error = take(channel, handle, event)) == EAGAIN)
 		error = 0;
-	if (error && weft_running() && WEFT_CALL(weft_rdma_get_cm_event, channel_of(channel), NULL)) {
+	if (error && weft_running() && WEFT_CALL(weft_rdma_get_cm_event, channel_of(channel), handle, NULL)) {
 		// Programs such as rping destroy the channel under this thread on their way
 		// out, and count on it to stay blocked, as it does in the kernel.
 		sleep(EXIT_GRACE_SECONDS);

@@ -90,11 +90,11 @@ WEFT_PUBLIC int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct 
 
 WEFT_PUBLIC void rdma_destroy_qp(struct rdma_cm_id *id)
 {
+	struct ibv_qp *qp = id ? id->qp : NULL;
 	if (WEFT_CALL(weft_rdma_destroy_qp, id_of(id)))
 		return;
-	if (id->qp)
-		ibv_destroy_qp(id->qp);
-	id->qp = NULL;
+	if (qp)
+		ibv_destroy_qp(qp);
 	destroy_cqs(id);
 }
 

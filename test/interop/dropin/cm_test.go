@@ -173,12 +173,23 @@ func TestCMCorners(t *testing.T) {
 	for name, want := range map[string]traffic{
 		"channels": nil, "addresses": nil, "early_request": nil, "rejects": nil, "disconnects": nil, "no_qp": nil, "destroy_waits": nil,
 		"newer_calls": nil, "terms": one, "own_qp": one, "shared_queue": one, "datagrams": one, "forked": one,
+		"brief_visits": nil, "send_only": one, "qp_destroyed_under_an_event": nil,
 	} {
 		for _, shm := range []string{"on", "off"} {
 			t.Run(name+"/shm-"+shm, func(t *testing.T) {
 				host.withEnv("WEFT_SHM="+shm).run(t, program, name).carried(t, want)
 			})
 		}
+	}
+	t.Run("channel_destroyed_under_a_waiter", func(t *testing.T) {
+		host.run(t, program, "channel_destroyed_under_a_waiter").printed(t, `rdma_get_cm_event: the channel has been destroyed`)
+	})
+	for _, fault := range []string{"qp-error=1", "peer-death=1,delay=5ms", "port-down=1"} {
+		t.Run(fault, func(t *testing.T) {
+			eachLinkAlone(t, func(t *testing.T, s site) {
+				s.withPatience(30*time.Second).withRunFlags("--fault", fault).run(t, program, "faulty").carried(t, one)
+			})
+		})
 	}
 	t.Run("misuse", func(t *testing.T) {
 		r := host.run(t, program, "misuse")

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <netdb.h>
 #include <poll.h>
 #include <pthread.h>
@@ -181,6 +182,11 @@ static void channels(void)
 	struct rdma_cm_id *id = new_id(client_events, RDMA_PS_TCP);
 	OK(rdma_resolve_addr(id, NULL, address("127.0.0.1", htons(1)), 1000));
 	WANT(readable(client_events, 0));
+	fd_set set;
+	FD_ZERO(&set);
+	FD_SET(client_events->fd, &set);
+	FD_SET(server_events->fd, &set);
+	WANT(rselect(FD_SETSIZE, &set, NULL, NULL, &(struct timeval){0}) == 1 && FD_ISSET(client_events->fd, &set));
 	OK(rdma_migrate_id(id, server_events));
 	WANT(!readable(client_events, 0) && id->channel == server_events);
 	SKIP(server_events, ADDR_RESOLVED);
@@ -392,6 +398,36 @@ static void no_qp(void)
 	SKIP(client_events, DISCONNECTED);
 }
 
+// The client leaves as soon as it has confirmed, in each of three ways.
+static void brief_visits(void)
+{
+	enum { DISCONNECT, DESTROY, EXIT, WAYS };
+	__be16 port = rdma_get_src_port(listening("127.0.0.1", RDMA_PS_TCP));
+	for (int way = 0; way < WAYS; way++) {
+		pid_t child = fork();
+		if (!child) {
+			client_events = rdma_create_event_channel();
+			struct rdma_cm_id *client = resolved("127.0.0.1", port, RDMA_PS_TCP);
+			struct ibv_cq *cq = ibv_create_cq(client->verbs, 8, NULL, NULL, 0);
+			struct ibv_qp *qp = ibv_create_qp(client->pd, &(struct ibv_qp_init_attr){.send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC, .cap = small});
+			OK(rdma_connect(client, &(struct rdma_conn_param){.qp_num = qp->qp_num}));
+			SKIP(client_events, CONNECT_RESPONSE);
+			bring_up(client, qp);
+			OK(rdma_establish(client));
+			if (way != EXIT)
+				OK((way == DISCONNECT ? rdma_disconnect(client) : rdma_destroy_id(client)) || ibv_destroy_qp(qp));
+			_exit(0);
+		}
+		struct rdma_cm_id *server = with_qp(request(server_events));
+		OK(rdma_accept(server, NULL));
+		SKIP(server_events, ESTABLISHED);
+		SKIP(server_events, DISCONNECTED);
+		int result;
+		WANT(wait(&result) == child && result == 0);
+		rdma_destroy_ep(server);
+	}
+}
+
 static void shared_queue(void)
 {
 	struct rdma_cm_id *client = dial(listening("127.0.0.1", RDMA_PS_TCP), NULL), *server = request(server_events);
@@ -433,6 +469,41 @@ static void datagrams(void)
 	rdma_destroy_qp(client); // while it is a member
 }
 
+static struct rdma_cm_event *joined(enum rdma_cm_mc_join_flags flags)
+{
+	struct rdma_cm_id *id = with_qp(resolved("127.0.0.1", 0, RDMA_PS_UDP));
+	receive(id);
+	OK(rdma_join_multicast_ex(id, &(struct rdma_cm_join_mc_attr_ex){
+		RDMA_CM_JOIN_MC_ATTR_ADDRESS | RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS, flags, address("239.1.2.4", 0)}, NULL));
+	return NEXT(client_events, MULTICAST_JOIN);
+}
+
+static void send_only(void)
+{
+	struct rdma_cm_event *sender = joined(RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER), *member = joined(RDMA_MC_JOIN_FLAG_FULLMEMBER);
+	struct rdma_ud_param *group = &sender->param.ud;
+	OK(rdma_post_ud_send(sender->id, NULL, "hello", 6, NULL, IBV_SEND_INLINE, ibv_create_ah(sender->id->pd, &group->ah_attr), group->qp_num));
+	WANT(status(rdma_get_recv_comp, member->id) == IBV_WC_SUCCESS && !strcmp(inbox + sizeof(struct ibv_grh), "hello"));
+	usleep(50000);
+	WANT(ibv_poll_cq(sender->id->recv_cq, 1, &(struct ibv_wc){0}) == 0);
+	OK(rdma_leave_multicast(sender->id, address("239.1.2.4", 0)));
+}
+
+// It runs with a fault that fails the second send.
+static void faulty(void)
+{
+	struct rdma_conn_param no_retries = {0};
+	struct rdma_cm_id *client = dial(listening("127.0.0.1", RDMA_PS_TCP), &no_retries), *server = accepted(NULL);
+	receive(server);
+	say(client->qp);
+	heard(server);
+	WANT(status(rdma_get_send_comp, client) == IBV_WC_SUCCESS);
+	say(client->qp);
+	WANT(status(rdma_get_send_comp, client) != IBV_WC_SUCCESS);
+	SKIP(client_events, DISCONNECTED);
+	SKIP(server_events, DISCONNECTED);
+}
+
 // Debian 12's header and library lack these calls.
 static void newer_calls(void)
 {
@@ -472,6 +543,60 @@ static void destroy_waits(void)
 	OK(pthread_create(&thread, NULL, acknowledge_late, event));
 	OK(rdma_destroy_id(id));
 	WANT(__atomic_load_n(&acknowledged, __ATOMIC_SEQ_CST) && !readable(client_events, 0));
+}
+
+// From now on a small allocation is a mapping of its own, so that using it after free is a fault.
+static void unmap_on_free(void)
+{
+	WANT(mallopt(M_MMAP_THRESHOLD, 0));
+	while (malloc_usable_size(calloc(1, 8)) < 1024)
+		continue;
+}
+
+static void *await_event(void *channel)
+{
+	struct rdma_cm_event *event;
+	FAILS(rdma_get_cm_event(channel, &event), EBADF);
+	return NULL;
+}
+
+static void channel_destroyed_under_a_waiter(void)
+{
+	pthread_t thread;
+	unmap_on_free();
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	OK(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore}, NULL));
+	OK(pthread_create(&thread, NULL, await_event, channel));
+	usleep(500000);
+	rdma_destroy_event_channel(channel);
+	for (; pthread_tryjoin_np(thread, NULL); usleep(10000))
+		pthread_kill(thread, SIGUSR1);
+}
+
+static struct rdma_cm_id *being_rejected;
+
+// librdmacm calls this, which stands for an event thread that runs at the worst moment.
+int ibv_destroy_qp(struct ibv_qp *qp)
+{
+	int (*real)(struct ibv_qp *) = dlsym(RTLD_NEXT, "ibv_destroy_qp");
+	int result = real(qp);
+	if (being_rejected) {
+		WANT(!being_rejected->qp); // or the event would write to freed memory
+		rejected(client_events, 28, "");
+		being_rejected = NULL;
+	}
+	return result;
+}
+
+// Taking REJECTED updates the identifier's queue pair.
+static void qp_destroyed_under_an_event(void)
+{
+	struct rdma_cm_id *client = resolved("127.0.0.1", rdma_get_src_port(listening("127.0.0.1", RDMA_PS_TCP)), RDMA_PS_TCP);
+	OK(rdma_connect(with_qp(client), NULL));
+	OK(rdma_destroy_id(request(server_events)));
+	being_rejected = client;
+	rdma_destroy_qp(client);
+	WANT(!being_rejected);
 }
 
 // The child dials its parent on a context of its own, and dies.
@@ -522,6 +647,7 @@ int main(int argc, char **argv)
 	} cases[] = {
 		CASE(channels), CASE(addresses), CASE(early_request), CASE(rejects), CASE(terms), CASE(disconnects), CASE(own_qp),
 		CASE(no_qp), CASE(shared_queue), CASE(datagrams), CASE(destroy_waits), CASE(forked), CASE(newer_calls), CASE(misuse),
+		CASE(brief_visits), CASE(send_only), CASE(faulty), CASE(channel_destroyed_under_a_waiter), CASE(qp_destroyed_under_an_event),
 	};
 	WANT(argc == 2 && (client_events = rdma_create_event_channel()) && (server_events = rdma_create_event_channel()));
 	for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
