@@ -8,6 +8,15 @@
 //	20  immediate data
 //	24  the 40-byte global route header, then up to 4096 bytes of message
 //
+// Unicast has flow control, by packets of 20 bytes between the same ports ([Control]):
+//
+//	 0  magic "WfFC"
+//	 4  version (8 bits), kind (8): 1 probe or 2 grant, zero (16)
+//	 8  window
+//	12  position (64 bits)
+//
+// A sender may be three of the longest datagrams ahead until a grant says otherwise.
+//
 // Numbers are big-endian.
 package datagram
 
@@ -30,12 +39,13 @@ const (
 	maxQPN  = 1<<24 - 1
 )
 
-// Why [Parse] fails.
+// Why [Parse] and [ParseControl] fail.
 var (
 	ErrLength  = errors.New("the datagram is too short or too long")
 	ErrForeign = errors.New("the datagram is not Weft's")
 	ErrVersion = errors.New("the datagram is from another version of Weft")
 	ErrField   = errors.New("the datagram has an unknown flag or a QP number of more than 24 bits")
+	ErrKind    = errors.New("the flow control packet is of an unknown kind")
 )
 
 var be = binary.BigEndian

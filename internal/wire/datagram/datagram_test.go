@@ -45,10 +45,35 @@ func TestBadFields(t *testing.T) {
 	}
 }
 
+func TestControl(t *testing.T) {
+	const encoded = "WfFC\x01\x02\x00\x00" + "\x01\x02\x03\x04" + "\x05\x06\x07\x08\x09\x0A\x0B\x0C"
+	grant := Control{Kind: Grant, Window: 0x01020304, Position: 0x05060708090A0B0C}
+	if c, err := ParseControl([]byte(encoded)); c != grant || err != nil || string(grant.Append(nil)) != encoded {
+		t.Errorf("ParseControl gave %+v, %v, and Append %q", c, err, grant.Append(nil))
+	}
+	for n := range ControlLen {
+		if _, err := ParseControl([]byte(encoded[:n])); !errors.Is(err, ErrLength) {
+			t.Errorf("%d bytes: got %v, want ErrLength", n, err)
+		}
+	}
+	for offset, want := range map[int]error{0: ErrForeign, 4: ErrVersion, 5: ErrKind, 7: ErrKind} {
+		b := []byte(encoded)
+		b[offset] ^= 0x80
+		if _, err := ParseControl(b); !errors.Is(err, want) {
+			t.Errorf("byte %d changed: got %v, want %v", offset, err, want)
+		}
+	}
+}
+
 func FuzzParse(f *testing.F) {
 	f.Add(withPayload(MinPayload))
 	f.Add([]byte(sampleBytes))
+	f.Add(Control{Kind: Probe, Position: 1}.Append(nil))
+	f.Add(Control{Kind: Grant, Window: 2, Position: 1}.Append(nil))
 	f.Fuzz(func(t *testing.T, b []byte) {
+		if c, err := ParseControl(b); err == nil && !bytes.Equal(c.Append(nil), b) {
+			t.Errorf("%x was encoded again as %x", b, c.Append(nil))
+		}
 		h, payload, err := Parse(b)
 		if err != nil {
 			return

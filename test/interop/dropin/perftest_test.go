@@ -3,8 +3,6 @@
 package dropin
 
 import (
-	"os"
-	"strconv"
 	"strings"
 	"testing"
 )
@@ -37,9 +35,6 @@ func TestPerftest(t *testing.T) {
 			line := strings.TrimSpace(c.program + " " + flags)
 			t.Run(caseName(line), func(t *testing.T) {
 				eachLayout(t, func(t *testing.T, server, client site) {
-					if server.host != client.host && strings.Contains(line, "_bw") && strings.Contains(line, "UD") {
-						needRoomForDatagrams(t)
-					}
 					atServer, atClient := runBothEnds(t, server, client, exchangePort, strings.Fields(line)...)
 					atClient.printed(t, `#bytes +#iterations.*\n +\d+ +[1-9]\d* `)
 					least := leastOperations(flags)
@@ -53,19 +48,6 @@ func TestPerftest(t *testing.T) {
 				})
 			})
 		}
-	}
-}
-
-// needRoomForDatagrams checks that a UDP socket can hold all 1000 of ib_send_bw's, which waits for any that is lost.
-func needRoomForDatagrams(t *testing.T) {
-	t.Helper()
-	const needed = 4 << 20
-	text, err := os.ReadFile("/proc/sys/net/core/rmem_max")
-	if err != nil {
-		t.Fatal(err)
-	}
-	if limit, _ := strconv.Atoi(strings.TrimSpace(string(text))); limit < needed {
-		t.Fatalf("net.core.rmem_max is %d; run `sysctl -w net.core.rmem_max=%d`", limit, needed)
 	}
 }
 

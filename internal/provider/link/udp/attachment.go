@@ -20,7 +20,10 @@ const MulticastPort = 19000
 
 const (
 	loopbackIndex = 1       // in every network namespace
-	socketBuffer  = 4 << 20 // the kernel cuts this down to net.core.rmem_max and wmem_max
+	socketBuffer  = 4 << 20 // the kernel may grant less
+
+	// With flow control, what Linux grants anybody is enough, so every host behaves alike.
+	unicastBuffer = 208 << 10
 )
 
 // An attachment is an address of this host, and the interface that has it.
@@ -120,6 +123,15 @@ func (a attachment) openMember(group provider.GID) (int, error) {
 			unix.SetsockoptIPv6Mreq(fd, unix.IPPROTO_IPV6, unix.IPV6_JOIN_GROUP,
 				&unix.IPv6Mreq{Multiaddr: addr.As16(), Interface: uint32(a.index)}))
 	})
+}
+
+// sizeForUnicast sets a socket's receive buffer, and returns how much of it to promise
+// to senders. That is half: Linux frees what was read only a quarter of the buffer
+// at a time, and new senders start without asking.
+func sizeForUnicast(fd int) (budget uint64) {
+	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, unicastBuffer) // neither can fail
+	size, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF)
+	return uint64(size / 2)
 }
 
 func (a attachment) open(local netip.AddrPort, setOptions func(fd int) error) (int, error) {

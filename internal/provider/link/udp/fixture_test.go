@@ -14,6 +14,7 @@ import (
 
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
+	"github.com/weft-rdma/weft/internal/spin"
 )
 
 const patience = 30 * time.Second
@@ -39,7 +40,7 @@ func newQueuePair() *queuePair {
 
 func (q *queuePair) Enter()            { q.mu.Lock() }
 func (q *queuePair) Leave(*link.Round) { q.mu.Unlock() }
-func (q *queuePair) Resume()           { q.resumed <- struct{}{} }
+func (q *queuePair) Resume()           { spin.Signal(q.resumed) }
 
 func (q *queuePair) Receive(r *link.Round, _ link.Link, p *link.Packet, payload []byte) {
 	if q.mu.TryLock() {
@@ -150,6 +151,23 @@ func multicast(group provider.GID) arrival {
 	a := unicast(provider.MulticastQPN, 16)
 	copy(a.payload[provider.GRHDestination:], group[:])
 	return a
+}
+
+// sendAll waits whenever the link refuses.
+func sendAll(t *testing.T, l link.Link, from *queuePair, list ...arrival) {
+	t.Helper()
+	deadline := time.After(patience)
+	for {
+		if list = list[send(l, from, list...):]; len(list) == 0 {
+			return
+		}
+		select {
+		case <-from.resumed:
+		case <-deadline:
+			t.Errorf("%d datagrams are still held", len(list))
+			return
+		}
+	}
 }
 
 // send sends one batch, and returns how many datagrams the link took.

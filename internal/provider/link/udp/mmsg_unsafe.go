@@ -26,12 +26,14 @@ func (a attachment) sockaddr(peer netip.Addr) (s sockaddr) {
 
 func (s *sockaddr) setPort(port uint16) { binary.BigEndian.PutUint16(s[2:], port) }
 
-func (s *sockaddr) String() string {
+func (s *sockaddr) String() string { return s.addrPort().String() }
+
+func (s *sockaddr) addrPort() netip.AddrPort {
 	addr := netip.AddrFrom16([16]byte(s[8:]))
 	if binary.NativeEndian.Uint16(s[:]) == unix.AF_INET {
 		addr = netip.AddrFrom4([4]byte(s[4:]))
 	}
-	return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(s[2:])).String()
+	return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(s[2:]))
 }
 
 // A message is the kernel's mmsghdr.

@@ -1,6 +1,7 @@
 // Package udp carries the datagrams of UD queue pairs over UDP.
 //
-// Unicast goes between the devices' own ports. A multicast group is an IP
+// Unicast goes between the devices' own ports, with flow control, so that a
+// sender does not overrun the receiver's socket. A multicast group is an IP
 // multicast group of the kernel, so nobody keeps a list of members. Each
 // datagram is sent to it on the loopback interface, for this host, and if the
 // device has an address on a network, once more there, for the other hosts.
@@ -14,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
 )
@@ -44,6 +46,7 @@ type outlet struct {
 func Open(engine *link.Engine, dir link.Directory, addr netip.AddrPort, portOf func(qpn uint32) uint16) (*Port, error) {
 	p := &Port{engine: engine, dir: dir, portOf: portOf, home: loopback, groups: map[provider.GID][]*receiver{}}
 	p.out.engine = engine
+	p.out.gate = gate{credits: map[netip.AddrPort]*credit{}, timer: clock.StoppedTimer(p.out.release)}
 	if addr.IsValid() {
 		if err := p.bind(addr); err != nil {
 			return nil, fmt.Errorf("open UDP port %v: %w", addr, err)

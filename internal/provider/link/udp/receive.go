@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/provider/link"
 	"github.com/weft-rdma/weft/internal/wire/datagram"
@@ -36,6 +37,9 @@ type receiver struct {
 
 	// The rest is guarded by the source.
 	watched     bool
+	ledger      ledger
+	granter     controlWriter
+	credited    bool // a grant has come for which owners may be waiting
 	packet      link.Packet
 	entered     link.Owner
 	next, count int
@@ -49,6 +53,9 @@ func (p *Port) startReceiver(fd int, a audience) (*receiver, error) {
 	r := &receiver{port: p, fd: fd, audience: a, watched: true, buffers: new([batchLen][datagram.MaxLen + 1]byte)}
 	for i := range r.messages {
 		r.messages[i] = r.envelopes[i].wrap(r.buffers[i][:])
+	}
+	if !a.group.IsMulticast() {
+		r.ledger.budget = sizeForUnicast(fd)
 	}
 	r.source = p.engine.NewSource(r, true)
 	r.from = &route{sender: &p.out, port: p, source: r.source, peer: p.home.addr}
@@ -77,11 +84,17 @@ func (r *receiver) Drain(round *link.Round) (found, buffered bool) {
 			debug(r.port.engine, "dropped a datagram that arrived", &r.envelopes[r.next].peer, err)
 		}
 	}
-	r.enter(round, nil)
+	if r.enter(round, nil); r.credited {
+		r.credited = false
+		r.port.out.release()
+	}
 	return found, r.next < r.count
 }
 
 func (r *receiver) deliver(round *link.Round, b []byte) error {
+	if len(b) == datagram.ControlLen && !r.group.IsMulticast() {
+		return r.control(b, &r.envelopes[r.next].peer)
+	}
 	h, payload, err := datagram.Parse(b)
 	if err != nil {
 		return err
@@ -100,6 +113,18 @@ func (r *receiver) deliver(round *link.Round, b []byte) error {
 		return errNoTaker
 	}
 	r.handTo(round, owner, h, payload)
+	return nil
+}
+
+func (r *receiver) control(b []byte, from *sockaddr) error {
+	switch c, err := datagram.ParseControl(b); {
+	case err != nil:
+		return err
+	case c.Kind == datagram.Probe:
+		r.granter.write(r.fd, from, r.ledger.grant(from.addrPort(), c.Position, clock.Now()))
+	case r.port.out.granted(from.addrPort(), c):
+		r.credited = true
+	}
 	return nil
 }
 

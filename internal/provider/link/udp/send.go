@@ -41,8 +41,11 @@ func (r *route) Reserve(owner link.Owner, p *link.Packet, size int) (room []byte
 		return nil, false
 	}
 	r.reserved, r.reservedPort = headerOf(p).Append(buffer[:0])[:datagram.HeaderLen+size], MulticastPort
-	if !r.multicast {
+	if r.charged = nil; !r.multicast {
 		r.reservedPort = r.port.portOf(p.Dst)
+		if len(r.targets) > 0 && !r.closed && !r.admit(owner, &r.targets[0]) {
+			return nil, false
+		}
 	}
 	return r.reserved[datagram.HeaderLen:], true
 }
@@ -51,10 +54,13 @@ func (r *route) Commit() {
 	if len(r.targets) == 0 {
 		debug(r.engine, "dropped a datagram to send", r, unix.EADDRNOTAVAIL)
 	}
-	r.commit(r.targets)
+	if r.commit(r.targets); r.charged != nil {
+		r.charged.spend(datagram.Cost(len(r.reserved)))
+		r.probeIfDue(&r.targets[0])
+	}
 }
 
-// Tell does nothing, since datagrams have no control packets.
+// Tell does nothing, since UD queue pairs have no control packets.
 func (*route) Tell(*link.Packet)      {}
 func (*route) Traits() link.Traits    { return link.Traits{Name: "udp", Native: true} }
 func (r *route) Source() *link.Source { return r.source }
@@ -83,6 +89,7 @@ type sender struct {
 	buffersUsed  int
 	reserved     []byte
 	reservedPort uint16
+	charged      *credit // for what is reserved; nil without flow control
 
 	messages     [batchLen * maxTargets]message
 	envelopes    [batchLen * maxTargets]envelope
@@ -91,6 +98,8 @@ type sender struct {
 
 	stalled bool // the socket of the first unsent message is full, and is being watched
 	waiters []link.Owner
+
+	gate
 }
 
 func (s *sender) Begin() { s.mu.Lock() }
@@ -104,7 +113,8 @@ func (s *sender) End() {
 func (s *sender) Detach(owner link.Owner) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.waiters = slices.DeleteFunc(s.waiters, func(o link.Owner) bool { return o == owner })
+	isOwner := func(o link.Owner) bool { return o == owner }
+	s.waiters, s.held = slices.DeleteFunc(s.waiters, isOwner), slices.DeleteFunc(s.held, isOwner)
 }
 
 // nextBuffer returns nil if the owner must wait to be resumed.
@@ -187,7 +197,8 @@ func (s *sender) resume() {
 func (s *sender) close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.closed, s.waiters = true, nil
+	s.closed, s.waiters, s.held = true, nil, nil
+	s.timer.Stop()
 	s.retry()
 }
 

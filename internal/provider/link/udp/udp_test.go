@@ -25,7 +25,7 @@ func TestUnicastKeepsFieldsAndOrder(t *testing.T) {
 			for size := range 2*batchLen + 1 {
 				list = append(list, unicast(b.qpn(0), size))
 			}
-			send(a.To(b.addr.Addr()), a.qps[0], list...)
+			sendAll(t, a.To(b.addr.Addr()), a.qps[0], list...)
 			b.qps[0].expect(t, list[:2]...)
 			b.qps[1].expect(t, list[2])
 			b.qps[0].expect(t, list[3:]...)
@@ -57,6 +57,8 @@ func TestGarbageIsDropped(t *testing.T) {
 		encode(unicast(d.qpn(0), 9000)),
 		encode(unicast(d.qpn(2), 8)),
 		encode(multicast(group)),
+		bytes.Repeat([]byte{'x'}, datagram.ControlLen),
+		datagram.Control{Kind: datagram.Grant, Position: 1}.Append(nil),
 		encode(good),
 	} {
 		_, err := conn.Write(b)
@@ -151,6 +153,7 @@ func TestFullSocketRefusesThenResumes(t *testing.T) {
 	d := openDevice(t, "127.0.0.1")
 	l := d.To(d.addr.Addr())
 	l.(*route).targets[0].fd = pair[0]
+	l.(*route).multicast = true // so that only the socket holds it
 	waiter, detached := d.qps[0], d.qps[1]
 
 	var list []arrival
@@ -193,10 +196,10 @@ func TestEngineServesWhatAPollerLeft(t *testing.T) {
 	poll := func() { l.Source().Poll(&link.Round{Out: make([]provider.WC, 1)}) }
 	for range 10 {
 		for _, a := range list[:30] {
-			send(l, d.qps[0], a)
+			sendAll(t, l, d.qps[0], a)
 			poll()
 		}
-		send(l, d.qps[0], list[30:]...)
+		sendAll(t, l, d.qps[0], list[30:]...)
 		poll()
 		d.qps[0].expect(t, list...)
 	}
