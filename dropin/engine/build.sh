@@ -19,7 +19,8 @@ sed -E 's/^(\s*)<-main_init_done$/\1select { case <-main_init_done: default: <-m
 printf '{"Replace": {"%s": "%s", "%s": "%s"}}' \
 	"$runtime/sigtab_linux_generic.go" "$work/signals.go" "$runtime/cgocall.go" "$work/calls.go" >"$work/overlay.json"
 
-# Go has no signal handlers there, so it must not preempt by signal.
+# Go has no signal handlers there, so it must not preempt by signal. Nor may it keep the cgroup's files open.
+# With Go's debugging information, gdb would warn of a script that it cannot load.
 GOROOT=$work/go CGO_ENABLED=1 "$work/go/bin/go" build -trimpath -tags dropin -buildmode=c-shared -overlay "$work/overlay.json" \
-	-ldflags '-X runtime.godebugDefault=asyncpreemptoff=1' -o "$output" "$(dirname "$0")"
+	-ldflags '-w -X runtime.godebugDefault=asyncpreemptoff=1,containermaxprocs=0' -o "$output" "$(dirname "$0")"
 rm -f "${output%.so}.h"

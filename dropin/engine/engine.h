@@ -4,8 +4,9 @@
 
 #include <stdint.h>
 
-// The F_SETSIG of every socket that Go has opened.
+// The F_SETSIG of every descriptor that Go has opened: the second if the program uses the file too.
 #define WEFT_DESCRIPTOR_MARK 61
+#define WEFT_SHARED_MARK 62
 
 int weft_expect_threads(int count);
 int weft_read_environment(char **environment);

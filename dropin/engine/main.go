@@ -14,12 +14,17 @@ import (
 	"unsafe"
 
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
+	"github.com/weft-rdma/weft/dropin/internal/publish"
 	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 func main() {}
 
-func init() { hosted.Declare(C.WEFT_DESCRIPTOR_MARK) }
+func init() {
+	hosted.Declare(C.WEFT_DESCRIPTOR_MARK, C.WEFT_SHARED_MARK)
+	markNetpoller()
+	publish.Start()
+}
 
 // A thread keeps its processor between calls, so each needs one, and the devices'
 // goroutines need some more. How many CPUs there are is the kernel's concern.

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 // Beyond this, a millisecond more does not matter.
@@ -32,6 +34,7 @@ func ResetPunctually(timer *time.Timer, d time.Duration) {
 		if alarm.fd, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC); err != nil {
 			return // the timer is only late
 		}
+		hosted.Mark(alarm.fd)
 		go routineAlarm(os.NewFile(uintptr(alarm.fd), "alarm"))
 	}
 	at := Now() + d

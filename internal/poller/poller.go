@@ -19,6 +19,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-rdma/weft/internal/hosted"
 	"github.com/weft-rdma/weft/internal/spin"
 )
 
@@ -55,6 +56,7 @@ func New(event Event) (*Poller, error) {
 	if err != nil {
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
+	hosted.Mark(fd)
 	_ = unix.SetNonblock(fd, true) // makes NewFile register it; cannot fail on a fresh descriptor
 	p := &Poller{event: event, fd: fd, file: os.NewFile(uintptr(fd), "epoll"), handlers: map[int32]func(){}}
 	if err := p.file.SetReadDeadline(time.Time{}); err != nil { // the netpoller refused it

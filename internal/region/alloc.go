@@ -87,8 +87,8 @@ func newChunk(blockSize int) (*chunk, error) {
 	}
 	size := max(blockSize, minChunk)
 	c := &chunk{offset: arena.size, blockSize: blockSize, holds: map[int]int{}}
-	if err := unix.Ftruncate(fd, arena.size+int64(size)); err != nil {
-		return nil, os.NewSyscallError("ftruncate", err)
+	if err := shm.Resize(fd, arena.size+int64(size)); err != nil {
+		return nil, err
 	}
 	arena.size += int64(size)
 	if c.mem, err = mapChunk(fd, c.offset, size); err != nil {

@@ -84,7 +84,7 @@ func populate(buf []byte, advice uintptr) syscall.Errno {
 
 // listed gives the benefit of the doubt where there is no /proc.
 func listed(buf []byte, write bool) bool {
-	maps, err := os.Open("/proc/self/maps")
+	maps, err := hosted.Marked(os.Open("/proc/self/maps"))
 	if err != nil {
 		return true
 	}

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/weft-rdma/weft/internal/hosted"
 	"github.com/weft-rdma/weft/internal/shm"
 	"github.com/weft-rdma/weft/internal/spin"
 )
@@ -51,6 +52,7 @@ func NewPeer(config PeerConfig) (p *Peer, err error) {
 		shm.Unmap(p.board)
 		return nil, err
 	}
+	hosted.Mark(p.arenaFD)
 	p.layout = (*layout)(unsafe.Pointer(&p.board[0]))
 	p.process.open(config)
 	return p, nil

@@ -6,6 +6,8 @@ import (
 	"unsafe"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 // MaxParts is the most buffers that one system call copies.
@@ -27,6 +29,7 @@ func (p *process) open(config PeerConfig) {
 		p.pidfd = -1
 		return
 	}
+	hosted.Mark(p.pidfd)
 	identity := make([]byte, 8)
 	p.usable.Store(p.copy(false, [][]byte{identity}, config.BoardAddress) &&
 		binary.NativeEndian.Uint64(identity) == config.Identity)

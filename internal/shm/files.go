@@ -5,6 +5,8 @@ import (
 	"net"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 const (
@@ -41,6 +43,9 @@ func ReceiveFiles(c *net.UnixConn) (message []byte, files Files, err error) {
 	}
 	if messages, _ := unix.ParseSocketControlMessage(oob[:oobLen]); len(messages) > 0 {
 		files, _ = unix.ParseUnixRights(&messages[0]) // any other message leaves files empty
+	}
+	for _, fd := range files {
+		hosted.Mark(fd)
 	}
 	if flags&unix.MSG_CTRUNC != 0 {
 		files.Close()

@@ -7,6 +7,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 // A segment that could shrink would turn the next access into SIGBUS.
@@ -41,13 +43,23 @@ func newFile(size int64, seals int) (int, error) {
 	if err != nil {
 		return 0, os.NewSyscallError("memfd_create", err)
 	}
-	if err = os.NewSyscallError("ftruncate", unix.Ftruncate(fd, size)); err == nil {
+	hosted.Mark(fd)
+	if err = Resize(fd, size); err == nil {
 		_, err = unix.FcntlInt(uintptr(fd), unix.F_ADD_SEALS, seals)
 	}
 	if err != nil {
 		unix.Close(fd)
 	}
 	return fd, err
+}
+
+// Resize sets the length of shared memory, which Linux limits as it does a file's.
+func Resize(fd int, size int64) error {
+	var limit unix.Rlimit // Linux's own refusal comes with SIGXFSZ, which ends a C program
+	if unix.Getrlimit(unix.RLIMIT_FSIZE, &limit) == nil && uint64(size) > limit.Cur {
+		return fmt.Errorf("%w: %d bytes of shared memory exceed RLIMIT_FSIZE; raise ulimit -f", unix.EFBIG, size)
+	}
+	return os.NewSyscallError("ftruncate", unix.Ftruncate(fd, size))
 }
 
 // Offer passes the segment to a peer that calls [Receive]. If that fails, Mem is unmapped.

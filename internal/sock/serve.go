@@ -50,6 +50,7 @@ func (r *reserve) keep() {
 		if r.held = err == nil; errors.Is(err, syscall.EMFILE) {
 			time.AfterFunc(acceptRetry, r.keep)
 		}
+		hosted.Mark(r.fd)
 	}
 }
 

@@ -58,11 +58,17 @@ func DialTCP(ctx context.Context, from netip.Addr, to netip.AddrPort) (*net.TCPC
 }
 
 func dial(ctx context.Context, from, to netip.AddrPort, control func(_, _ string, _ syscall.RawConn) error) (*net.TCPConn, error) {
-	dialer := net.Dialer{KeepAliveConfig: keepAlive, Control: control}
+	dialer := net.Dialer{KeepAliveConfig: keepAlive, Control: func(network, address string, raw syscall.RawConn) error {
+		hosted.MarkRaw(raw) // connecting can take long
+		if control == nil {
+			return nil
+		}
+		return control(network, address, raw)
+	}}
 	if from.IsValid() {
 		dialer.LocalAddr = net.TCPAddrFromAddrPort(from)
 	}
-	c, err := hosted.Marked(dialer.DialContext(ctx, "tcp", to.String()))
+	c, err := dialer.DialContext(ctx, "tcp", to.String())
 	if err != nil {
 		return nil, err
 	}

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 // lockPatience bounds the wait for a process that was stopped while it held the lock.
@@ -87,7 +89,7 @@ func (d Dir) add(name string, gain uint64) error {
 }
 
 func (d Dir) open(name string, access int) (*os.File, uint64, error) {
-	file, err := os.OpenFile(filepath.Join(string(d), name), access|unix.O_NOFOLLOW, 0)
+	file, err := hosted.Marked(os.OpenFile(filepath.Join(string(d), name), access|unix.O_NOFOLLOW, 0))
 	if err != nil {
 		return nil, 0, err
 	}
@@ -109,7 +111,7 @@ func parse(r io.Reader) (uint64, error) {
 }
 
 func (d Dir) locked(update func() error) error {
-	dir, err := os.Open(string(d))
+	dir, err := hosted.Marked(os.Open(string(d)))
 	if err != nil {
 		return err
 	}

@@ -7,6 +7,7 @@ package afrds
 import "C"
 
 import (
+	"errors"
 	"math"
 	"slices"
 	"sync"
@@ -18,6 +19,8 @@ import (
 
 	"github.com/weft-rdma/weft/dropin/internal/afrds/socket"
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
+	"github.com/weft-rdma/weft/internal/settings"
+	"github.com/weft-rdma/weft/verbs"
 )
 
 // These compile only while the two languages agree.
@@ -83,8 +86,15 @@ func withOutput(call string, c *C.struct_weft_rds_socket, p unsafe.Pointer, leng
 	})
 }
 
+var warnOfFaults = sync.OnceFunc(func() {
+	if faults, err := verbs.ParseFaults(settings.Text("WEFT_FAULT")); err == nil && faults != (verbs.Faults{}) {
+		bridge.Report("socket", errors.New("--fault and WEFT_FAULT do not apply to AF_RDS sockets"))
+	}
+})
+
 //export weft_rds_attach
 func weft_rds_attach(c *C.struct_weft_rds_socket) C.int {
+	warnOfFaults()
 	finishAtExit()
 	attachMu.Lock()
 	defer attachMu.Unlock()

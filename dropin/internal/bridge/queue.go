@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weft-rdma/weft/internal/fifo"
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 // A Queue holds events behind a descriptor that a program can poll, which has a token
@@ -39,6 +40,7 @@ func NewQueue[T any]() (*Queue[T], error) {
 	if err != nil {
 		return nil, os.NewSyscallError("eventfd", err)
 	}
+	hosted.MarkShared(fd)
 	q := &Queue[T]{fd: fd}
 	q.ring.prev, q.ring.next = &q.ring, &q.ring
 	return q, nil

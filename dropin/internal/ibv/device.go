@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
+	"github.com/weft-rdma/weft/internal/hosted"
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/verbs"
 )
@@ -127,6 +128,7 @@ func (d *openDevice) openDescriptors() (err error) {
 	if d.commandFD, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
 		return os.NewSyscallError("eventfd", err)
 	}
+	hosted.MarkShared(d.commandFD)
 	if err = d.events.start(d.Device); err != nil {
 		unix.Close(d.commandFD)
 	}

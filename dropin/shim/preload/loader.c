@@ -109,12 +109,30 @@ static void admit_thread(void *library)
 	CALL_LOCKED(library, weft_expect_threads, __atomic_add_fetch(&threads, 1, __ATOMIC_RELAXED));
 }
 
+// Go ends the process if it cannot reserve its address space, so this tries first.
+static bool has_room_for_go(void)
+{
+	const size_t least = (size_t)1536 << 20;
+	void *room = mmap(NULL, least, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+	if (room != MAP_FAILED) {
+		munmap(room, least);
+		return true;
+	}
+	dprintf(STDERR_FILENO, "weft: cannot start: Go needs about 2 GB of address space, %s\n",
+		errno == EAGAIN ? "which mlockall(MCL_FUTURE) counts against RLIMIT_MEMLOCK; set ulimit -l unlimited, or leave out MCL_FUTURE"
+				: "more than RLIMIT_AS leaves; raise ulimit -v");
+	return false;
+}
+
 static int load(void)
 {
 	char path[PATH_MAX];
 	Dl_info self;
 	struct rlimit files;
 
+	if (!has_room_for_go())
+		return ENOMEM;
 	if (generation++ == 0) {
 		pthread_key_create(&thread_end, end_thread);
 		pthread_atfork(NULL, NULL, after_fork);

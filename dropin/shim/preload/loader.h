@@ -19,7 +19,13 @@ bool weft_log_is_off(void);
 // weft_running_here is weft_running, but false in the child of a vfork too.
 bool weft_running_here(void);
 
-// weft_close_engine_descriptors closes a forked child's copies of Go's sockets.
+// weft_owns reports whether Go, running in this very process, needs fd to stay as it is.
+bool weft_owns(int fd);
+
+// weft_close_program_descriptors closes all the others in a range.
+void weft_close_program_descriptors(unsigned first, unsigned last);
+
+// weft_close_engine_descriptors closes a forked child's copies of those that only Go uses.
 void weft_close_engine_descriptors(void);
 
 // weft_report_inherited explains, once, why a call has failed, and returns its errno.

@@ -45,6 +45,9 @@ static inline struct rds_socket *rds_verify(int fd)
 	return s ? rds_confirm(fd, s) : NULL;
 }
 
+// rds_is_programs_socket reports whether fd is a socket, and not the engine's copy of one, which has the same mark.
+bool rds_is_programs_socket(int fd);
+
 // rds_create makes a socket of a new descriptor. It returns that, or closes it and fails.
 int rds_create(int fd, bool nonblocking);
 

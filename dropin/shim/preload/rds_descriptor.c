@@ -8,6 +8,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "loader.h"
 #include "rds.h"
 
 // glibc has these from 2.34. With an older one, only a program that probes for them gets here.
@@ -36,8 +37,11 @@ WEFT_HIDES(fcntl)
 WEFT_HIDES(fcntl64)
 WEFT_HIDES(ioctl)
 
+// A daemon closes every descriptor. Go would go on to use the numbers, by then the program's files.
 WEFT_PUBLIC int close(int fd)
 {
+	if (weft_owns(fd))
+		return 0;
 	if (rds_find(fd))
 		rds_assign(fd, NULL);
 	return next_close()(fd);
@@ -64,14 +68,22 @@ WEFT_PUBLIC int close_range(unsigned first, unsigned last, int flags)
 {
 	if (!next_close_range())
 		return weft_as_minus_one(ENOSYS);
-	if (!(flags & ~CLOSE_RANGE_UNSHARE))
-		forget_range(first, last);
-	return next_close_range()(first, last, flags);
+	if (flags & ~CLOSE_RANGE_UNSHARE || first > last)
+		return next_close_range()(first, last, flags);
+	forget_range(first, last);
+	if (!weft_running_here())
+		return next_close_range()(first, last, flags);
+	if (flags && next_close_range()(~0U, ~0U, flags) != 0) // only unshares
+		return -1;
+	weft_close_program_descriptors(first, last);
+	return 0;
 }
 
 WEFT_PUBLIC void closefrom(int first)
 {
 	forget_range(first < 0 ? 0 : first, ~0U);
+	if (weft_running_here())
+		return weft_close_program_descriptors(first < 0 ? 0 : first, ~0U);
 	if (next_closefrom())
 		return next_closefrom()(first);
 	for (int fd = first, end = getdtablesize(); fd < end; fd++)
@@ -83,13 +95,25 @@ WEFT_PUBLIC int dup(int fd)
 	return rds_assign(next_dup()(fd), rds_verify(fd));
 }
 
+// The error is not EBUSY, at which programs try again.
+static int refuse_to_replace(const char *call, int fd)
+{
+	if (!weft_log_is_off())
+		dprintf(STDERR_FILENO, "weft: %s: descriptor %d is Weft's; choose another number, or take it before the first RDMA call\n", call, fd);
+	return weft_as_minus_one(EBADF);
+}
+
 WEFT_PUBLIC int dup2(int fd, int copy)
 {
+	if (fd != copy && weft_owns(copy))
+		return refuse_to_replace("dup2", copy);
 	return rds_assign(next_dup2()(fd, copy), rds_verify(fd));
 }
 
 WEFT_PUBLIC int dup3(int fd, int copy, int flags)
 {
+	if (fd != copy && weft_owns(copy))
+		return refuse_to_replace("dup3", copy);
 	return rds_assign(next_dup3()(fd, copy, flags), rds_verify(fd));
 }
 

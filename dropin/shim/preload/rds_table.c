@@ -44,6 +44,21 @@ static bool is_stale(int fd)
 	return socket_inode(fd) != __atomic_load_n(&table->inodes[fd], __ATOMIC_RELAXED);
 }
 
+bool rds_is_programs_socket(int fd)
+{
+	if (!socket_inode(fd))
+		return false;
+	if (rds_verify(fd))
+		return true;
+	for (unsigned other = 0; other < rds_end(); other++) {
+		struct rds_socket *s = rds_find(other);
+
+		if (s && s->engine.handle != UINT32_MAX && (int)s->engine.shared.twin == fd + 1)
+			return false;
+	}
+	return true;
+}
+
 // The copy of a bound socket would show the parent's readiness, and keep it in the parent's
 // epoll sets. It is swapped for one that has hung up, so a poll returns and the next call fails.
 static void hang_up(int fd)

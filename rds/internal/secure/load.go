@@ -10,6 +10,8 @@ import (
 	"io"
 	"io/fs"
 	"os"
+
+	"github.com/weft-rdma/weft/internal/hosted"
 )
 
 // maxFileSize is several times a system's whole bundle of authorities.
@@ -67,7 +69,7 @@ func readFile(name string) ([]byte, error) {
 		return nil, errors.New("no file was named; TLS needs a certificate, its key and an authority")
 	}
 	var text []byte
-	file, err := os.Open(name)
+	file, err := hosted.Marked(os.Open(name))
 	if err == nil {
 		defer file.Close()
 		text, err = io.ReadAll(io.LimitReader(file, maxFileSize+1))

@@ -30,6 +30,7 @@ func (d *descriptor) open(fd int) (err error) {
 		unix.Close(d.program)
 		return os.NewSyscallError("socket", err)
 	}
+	hosted.MarkShared(d.program)
 	hosted.Mark(d.engine)
 	if err = d.pair(); err != nil {
 		d.close()
