@@ -5,6 +5,8 @@ OUT ?= .
 PREFIX ?= /usr/local
 CFLAGS ?= -O2 -g
 
+# Not every shell expands the ~ of PREFIX=~/.local.
+TARGET = $(DESTDIR)$(if $(filter ~ ~/%,$(firstword $(PREFIX))),$(HOME)$(patsubst ~%,%,$(PREFIX)),$(PREFIX))
 LIB = $(OUT)/lib/weft
 SHIMS = $(LIB)/libweft-dropin.so $(LIB)/libibverbs.so.1 $(LIB)/librdmacm.so.1
 HEADERS = $(wildcard dropin/shim/*.h dropin/shim/*/*.h dropin/engine/*.h dropin/internal/*/*.h)
@@ -19,7 +21,10 @@ all: build dropin
 build:
 	CGO_ENABLED=0 go build -o $(OUT)/bin/weft ./cmd/weft
 
-dropin: $(SHIMS) engine
+dropin: $(SHIMS) $(LIB)/valgrind.supp engine
+
+$(LIB)/valgrind.supp: dropin/engine/valgrind.supp | $(LIB)
+	cp $< $@
 
 engine: | $(LIB)
 	./dropin/engine/build.sh $(LIB)/libweft-engine.so
@@ -42,10 +47,13 @@ $(LIB)/librdmacm.so.1: $(wildcard dropin/shim/rdmacm/*) $(HEADERS) $(LIB)/libibv
 	ln -sf $(@F) $(basename $@)
 
 # The libraries have a directory of their own, so they replace none of the system's.
-install: all
-	install -D $(OUT)/bin/weft '$(DESTDIR)$(PREFIX)/bin/weft'
-	install -D -m 644 -t '$(DESTDIR)$(PREFIX)/lib/weft' $(SHIMS) $(LIB)/libweft-engine.so
-	cp -Pf $(LIB)/libibverbs.so $(LIB)/librdmacm.so '$(DESTDIR)$(PREFIX)/lib/weft'
+# Without Go, as under sudo, this installs what make has built.
+install: $(if $(shell command -v go),all)
+	$(if $(filter ~%,$(firstword $(TARGET))),$(error the shell has not expanded $(TARGET); give a full path))
+	@ls $(OUT)/bin/weft $(SHIMS) $(LIB)/libweft-engine.so >/dev/null || { echo 'Run `make` first, with Go on the PATH.' >&2; exit 1; }
+	install -D $(OUT)/bin/weft '$(TARGET)/bin/weft'
+	install -D -m 644 -t '$(TARGET)/lib/weft' $(SHIMS) $(LIB)/libweft-engine.so $(LIB)/valgrind.supp
+	cp -Pf $(LIB)/libibverbs.so $(LIB)/librdmacm.so '$(TARGET)/lib/weft'
 
 test:
 	go test ./...

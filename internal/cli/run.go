@@ -20,7 +20,11 @@ sockets in place of the system's. Its children inherit them. Open MPI and UCX ar
 told to use the device, unless you have chosen otherwise.
 
 Everything after PROGRAM is the program's, and so is the exit status. That is 127
-if the program is not found, and 126 if it cannot be run.`,
+if the program is not found, and 126 if it cannot be run.
+
+The words of --fault, which acts on queue pairs and not on AF_RDS sockets:
+  seed=7  delay=2ms  jitter=1ms  loss=1%  rnr=5%
+  qp-error=N  peer-death=N  port-down=N  port-up=2s  off`,
 		Example: `  weft run ibv_devinfo
   weft run --stats mpirun -n 2 ./app
   weft run sh -c 'ib_send_bw & sleep 1; ib_send_bw localhost'`,

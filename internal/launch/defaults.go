@@ -59,6 +59,20 @@ func sanitizerVariable(getenv func(string) string) Variable {
 	return Variable{name, options}
 }
 
+// valgrindVariables names the suppressions for Go's runtime, if they are there: Valgrind stops at a missing file.
+func valgrindVariables(libraryDir string, getenv func(string) string) []Variable {
+	const name = "VALGRIND_OPTS"
+	path := filepath.Join(libraryDir, "valgrind.supp")
+	if _, err := os.Stat(path); err != nil {
+		return nil
+	}
+	option, options := "--suppressions="+path, getenv(name)
+	if !strings.Contains(options, option) {
+		options = strings.TrimSpace(option + " " + options)
+	}
+	return []Variable{{name, options}}
+}
+
 // userMCAParameters returns what the user's file for Open MPI sets, which the environment would override.
 func userMCAParameters() map[string]string {
 	home, err := os.UserHomeDir()

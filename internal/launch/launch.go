@@ -46,15 +46,21 @@ func Prepare(options Options) (*Plan, error) {
 		return nil, err
 	}
 	plan := &Plan{warn: options.Warn, Variables: loaderVariables(libraryDir, os.Getenv)}
+	for _, warning := range misspeltSettings(os.Environ()) {
+		plan.warn(warning)
+	}
+	plan.Variables = append(plan.Variables, settingsInForce(os.Getenv)...)
 	if len(options.Faults) > 0 {
 		spec := strings.Join(options.Faults, ",")
 		if _, err := verbs.ParseFaults(spec); err != nil {
 			return nil, fmt.Errorf("--fault: %w", err)
 		}
+		plan.Variables = slices.DeleteFunc(plan.Variables, func(v Variable) bool { return v.Name == "WEFT_FAULT" })
 		plan.Variables = append(plan.Variables, Variable{"WEFT_FAULT", spec})
 	}
 	plan.addSysfs(devices[0])
 	plan.Variables = append(plan.Variables, sanitizerVariable(os.Getenv))
+	plan.Variables = append(plan.Variables, valgrindVariables(libraryDir, os.Getenv)...)
 	plan.Variables = append(plan.Variables, defaultVariables(os.LookupEnv, userMCAParameters())...)
 	return plan, nil
 }

@@ -17,6 +17,8 @@ import (
 // defaultPath is where execvp looks when PATH is unset.
 const defaultPath = "/bin:/usr/bin"
 
+const isStatic = "is statically linked"
+
 // A StartError says why a program did not start.
 type StartError struct {
 	Program string
@@ -45,10 +47,16 @@ func (p *Plan) Exec(args []string) error {
 // start finds the program as a shell does, and gives it to execute.
 func (p *Plan) start(args []string, execute func(path string, args []string) error) error {
 	path, err := findProgram(args[0])
+	if name, _, isSetting := strings.Cut(args[0], "="); err != nil && isSetting && !strings.Contains(name, "/") {
+		err = fmt.Errorf("%w; a setting goes first, as in `%s weft run PROGRAM`", err, args[0])
+	}
 	if err != nil {
 		return &StartError{args[0], err}
 	}
 	if reason := whyNoDropin(path); reason != "" {
+		if reason == isStatic {
+			reason += " (its dynamically linked children still get the drop-in)"
+		}
 		p.warn(fmt.Errorf("%s %s, so it cannot load Weft's libraries itself", path, reason))
 	}
 	switch err = execute(path, args); {
@@ -132,7 +140,7 @@ func whyNoDropin(path string) string {
 	case strings.Contains(loader, "ld-musl"):
 		return "is linked with musl, not glibc"
 	case loader == "" && !strings.HasPrefix(filepath.Base(path), "ld-linux"):
-		return "is statically linked"
+		return isStatic
 	}
 	return ""
 }

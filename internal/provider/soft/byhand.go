@@ -92,7 +92,7 @@ func (q *qp) dialFailed(pending *pendingLink, err error) bool {
 		if err = fault.Err(); fault == link.NotReady {
 			break
 		}
-		q.lose(&link.Break{Status: provider.StatusRetryExceeded, Cause: err.Error()})
+		q.lose(&link.Break{Status: provider.StatusRetryExceeded, Cause: err.Error() + q.addressHint()})
 		return false
 	case errors.Is(err, syscall.ECONNREFUSED):
 		q.lose(&link.Break{Status: provider.StatusRetryExceeded, Cause: "nothing listens there; its process has probably exited, or lacks WEFT_ADDR"})
@@ -143,7 +143,15 @@ func (q *qp) giveUpConnecting() {
 	if q.pending.lastErr != nil {
 		cause = "cannot connect: " + q.pending.lastErr.Error()
 	}
-	q.lose(&link.Break{Status: provider.StatusRetryExceeded, Cause: cause})
+	q.lose(&link.Break{Status: provider.StatusRetryExceeded, Cause: cause + q.addressHint()})
+}
+
+// addressHint is for two hosts without WEFT_ADDR, each of which takes the other's LID for its own.
+func (q *qp) addressHint() string {
+	if !q.peerIP.IsLoopback() || q.attr.DestQPN == provider.ManagedQPN {
+		return ""
+	}
+	return "; if the peer is on another host, set WEFT_ADDR at both ends"
 }
 
 func (d *device) serveByHand() {

@@ -116,10 +116,27 @@ func TestEnvServesAShellAndACIJob(t *testing.T) {
 	s.withEnv(strings.Fields(s.run(t, "weft", "env", "--plain").stdout)...).run(t, "sh", "-c", pingpongScript)
 }
 
+// toolsOnly returns a directory that has just these programs.
+func toolsOnly(t *testing.T, names ...string) string {
+	t.Helper()
+	dir := t.TempDir()
+	for _, name := range names {
+		path, err := exec.LookPath(name)
+		if err == nil {
+			err = os.Symlink(path, filepath.Join(dir, name))
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	return dir
+}
+
 func TestInstalledCopyUsesItsOwnLibraries(t *testing.T) {
 	target := userDir(t)
-	// The harness has built everything, and other tests are using it.
-	install := exec.CommandContext(t.Context(), "make", "-C", moduleRoot, "--assume-old=all", "install", "OUT="+built(t, ""), "PREFIX="+target)
+	// As under sudo, there is no Go. As under dash, the ~ reaches make.
+	install := exec.CommandContext(t.Context(), "make", "-C", moduleRoot, "install", "OUT="+built(t, ""), "PREFIX=~/"+filepath.Base(target))
+	install.Env = []string{"HOME=" + filepath.Dir(target), "PATH=" + toolsOnly(t, "ls", "install", "cp")}
 	if out, err := install.CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
 	}
