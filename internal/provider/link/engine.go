@@ -4,16 +4,11 @@ import (
 	"log/slog"
 	"sync"
 	"sync/atomic"
-	"time"
 
-	"github.com/weft-rdma/weft/internal/clock"
 	"github.com/weft-rdma/weft/internal/fifo"
 	"github.com/weft-rdma/weft/internal/poller"
 	"github.com/weft-rdma/weft/internal/spin"
 )
-
-// Claims are reviewed this often, so a source that callers have left waits for at most twice this.
-const reviewEvery = time.Millisecond
 
 // A Task is work for the engine's goroutine. It must not block.
 type Task interface{ Run() }
@@ -39,11 +34,7 @@ type Engine struct {
 	routines sync.WaitGroup
 
 	attendant attendant
-
-	claims    map[*Source]struct{}
-	review    *time.Timer
-	reviewing bool
-	reviewed  []*Source
+	reviewer  reviewer
 }
 
 // NewEngine starts an engine.
@@ -58,10 +49,14 @@ func NewEngine(log *slog.Logger) (*Engine, error) {
 		return nil, err
 	}
 	e := &Engine{
-		Readable: readable, Writable: writable, Log: log, claims: map[*Source]struct{}{},
+		Readable: readable, Writable: writable, Log: log,
 		wake: make(chan struct{}, 1), quit: make(chan struct{}),
 	}
-	e.review = clock.StoppedTimer(e.reviewClaims)
+	if err := e.reviewer.start(readable); err != nil {
+		readable.Close()
+		writable.Close()
+		return nil, err
+	}
 	e.attendant.wake = make(chan struct{}, 1)
 	e.routines.Go(e.routineTasks)
 	e.routines.Go(e.routineAttend)
@@ -76,6 +71,7 @@ func (e *Engine) Close() {
 	e.helping.Unlock()
 	close(e.quit)
 	e.routines.Wait()
+	e.reviewer.stop(e.Readable)
 	e.Readable.Close()
 	e.Writable.Close()
 }
@@ -142,36 +138,3 @@ func (e *Engine) Flush() {
 type doneTask chan struct{}
 
 func (t doneTask) Run() { close(t) }
-
-func (e *Engine) noteClaim(s *Source) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.claims[s] = struct{}{}; !e.reviewing {
-		e.reviewing = true
-		e.review.Reset(reviewEvery)
-	}
-}
-
-func (e *Engine) forgetClaim(s *Source) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	delete(e.claims, s)
-}
-
-func (e *Engine) reviewClaims() {
-	e.mu.Lock()
-	for s := range e.claims {
-		e.reviewed = append(e.reviewed, s)
-	}
-	e.mu.Unlock()
-	for _, s := range e.reviewed {
-		s.review()
-	}
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	clear(e.reviewed)
-	e.reviewed = e.reviewed[:0]
-	if e.reviewing = len(e.claims) > 0; e.reviewing {
-		e.review.Reset(reviewEvery)
-	}
-}

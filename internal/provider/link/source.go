@@ -140,6 +140,10 @@ func (s *Source) Poll(r *Round) (found bool) {
 		if found = s.drain(r); found {
 			if s.finds++; !s.claimed {
 				s.considerClaim()
+			} else if s.finds%findsPerClock == 0 {
+				s.mu.Unlock()
+				s.engine.reviewer.reviewIfDue()
+				return true
 			}
 		}
 	}
@@ -180,7 +184,7 @@ func (s *Source) considerClaim() {
 func (s *Source) claim() {
 	s.claimed = true
 	s.input.Unwatch()
-	s.engine.noteClaim(s)
+	s.engine.reviewer.add(s)
 }
 
 // Serve drains for the engine. It is the handler to give to a poller.
@@ -257,5 +261,5 @@ func (s *Source) review() {
 	case s.release():
 		s.shyUntil = clock.Now() + shyTime
 	}
-	s.engine.forgetClaim(s)
+	s.engine.reviewer.forget(s)
 }

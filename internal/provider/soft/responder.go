@@ -82,7 +82,9 @@ func (q *qp) Enter() { q.mu.Lock() }
 
 // Leave implements [link.Owner].
 func (q *qp) Leave(r *link.Round) {
-	if q.ackOwed && !q.ackDue && !r.Defer(q) {
+	// A program with two CQs tends to wait for its Send and then for the answer, and is
+	// quicker if those come apart. In a ring an acknowledgement of its own costs little.
+	if q.ackOwed && !q.ackDue && (q.channel != nil && q.sendCQ != q.recvCQ || !r.Defer(q)) {
 		q.ackDue = true
 	}
 	if q.sq.next != q.sq.tail || q.ackDue || q.hasReplies() || q.doom != nil {
