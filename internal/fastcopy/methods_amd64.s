@@ -43,3 +43,12 @@ TEXT ·moveString(SB), NOSPLIT, $0-48
 	MOVQ dst_len+8(FP), CX
 	REP; MOVSB
 	RET
+
+// func moveWords(dst, src []byte)
+TEXT ·moveWords(SB), NOSPLIT, $0-48
+	MOVQ dst_base+0(FP), DI
+	MOVQ src_base+24(FP), SI
+	MOVQ dst_len+8(FP), CX
+	SHRQ $3, CX
+	REP; MOVSQ
+	RET

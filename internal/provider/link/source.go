@@ -16,6 +16,11 @@ const (
 	findsToClaim = 16
 	findsToKeep  = 4
 
+	// They also claim one by polling it in vain for this long, at so many misses a review or
+	// more, and keep it likewise. Else each rare message would wake the engine, to get in their way.
+	vigil        = 4 * spin.Budget
+	missesToKeep = 64
+
 	// If callers left one-sided requests waiting, their program watches memory
 	// between polls, and gets no claim for this long.
 	shyTime = 250 * time.Millisecond
@@ -74,9 +79,9 @@ func (r *Round) Source() *Source { return r.source }
 func (r *Round) Defer(owner Owner) bool {
 	s := r.source
 	if s.owedCount > 0 && s.owed[s.owedCount-1] == owner {
-		return s.claimed
+		return s.busy
 	}
-	if !s.claimed || s.owedCount == len(s.owed) {
+	if !s.busy || s.owedCount == len(s.owed) {
 		return false
 	}
 	s.owed[s.owedCount] = owner
@@ -86,7 +91,7 @@ func (r *Round) Defer(owner Owner) bool {
 
 // A Source decides who drains an [Input]. The engine's goroutine does, when the
 // kernel says so, and so does any caller that polls. While callers keep finding
-// work they have it claimed, and the kernel is left out.
+// work, or keep looking, they have it claimed, and the kernel is left out.
 type Source struct {
 	engine *Engine
 	input  Input
@@ -99,6 +104,10 @@ type Source struct {
 	buffered  bool
 	finds     int
 	findsFrom time.Duration
+	busy      bool // the claim rests on finds
+	misses    int
+	missedAt  time.Duration // when they were last a multiple of missesToKeep
+	vigilFrom time.Duration
 	shyUntil  time.Duration
 	load      int
 	loadFrom  time.Duration
@@ -136,18 +145,22 @@ func (s *Source) Poll(r *Round) (found bool) {
 	if !s.mu.TryLock() {
 		return false
 	}
+	mayReview := false
 	if !s.closed.Load() {
 		if found = s.drain(r); found {
-			if s.finds++; !s.claimed {
+			if s.finds++; !s.busy {
 				s.considerClaim()
-			} else if s.finds%findsPerClock == 0 {
-				s.mu.Unlock()
-				s.engine.reviewer.reviewIfDue()
-				return true
 			}
+			mayReview = s.finds%findsPerClock == 0
+		} else if s.misses++; s.misses%missesToKeep == 0 {
+			s.considerVigil()
+			mayReview = true
 		}
 	}
-	s.mu.Unlock()
+	mayReview = mayReview && s.claimed
+	if s.mu.Unlock(); mayReview {
+		s.engine.reviewer.reviewIfDue()
+	}
 	return found
 }
 
@@ -177,14 +190,29 @@ func (s *Source) considerClaim() {
 		s.finds, s.findsFrom = 1, now
 	}
 	if s.finds >= findsToClaim && now >= s.shyUntil {
-		s.claim()
+		s.claim(true)
 	}
 }
 
-func (s *Source) claim() {
-	s.claimed = true
-	s.input.Unwatch()
-	s.engine.reviewer.add(s)
+func (s *Source) considerVigil() {
+	if s.claimed {
+		return
+	}
+	now := clock.Now()
+	if now-s.missedAt > reviewEvery || s.vigilFrom == 0 {
+		s.vigilFrom = now
+	}
+	if s.missedAt = now; now-s.vigilFrom >= vigil && now >= s.shyUntil {
+		s.claim(false)
+	}
+}
+
+func (s *Source) claim(busy bool) {
+	if s.busy = busy; !s.claimed {
+		s.claimed = true
+		s.input.Unwatch()
+		s.engine.reviewer.add(s)
+	}
 }
 
 // Serve drains for the engine. It is the handler to give to a poller.
@@ -197,7 +225,7 @@ func (s *Source) Serve() {
 	var r Round
 	if s.drain(&r); !s.claimed && s.needsAttendant(&r) && !spin.Contended() && s.engine.attendant.take(s, r.Invited) {
 		s.finds = findsToKeep
-		s.claim()
+		s.claim(true)
 	}
 	s.rest()
 }
@@ -229,14 +257,14 @@ func (s *Source) Run() { s.Serve() }
 func (s *Source) Release() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.claimed {
+	if s.vigilFrom = 0; s.claimed {
 		s.release()
 	}
 }
 
 // release reports whether one-sided requests were waiting.
 func (s *Source) release() (oneSided bool) {
-	s.claimed, s.finds = false, 0
+	s.claimed, s.busy, s.finds = false, false, 0
 	if s.closed.Load() {
 		return false
 	}
@@ -255,8 +283,8 @@ func (s *Source) review() {
 	defer s.mu.Unlock()
 	switch {
 	case !s.claimed:
-	case s.finds >= findsToKeep:
-		s.finds = 0
+	case s.finds >= findsToKeep || s.misses >= missesToKeep:
+		s.busy, s.finds, s.misses = s.finds >= findsToKeep, 0, 0
 		return
 	case s.release():
 		s.shyUntil = clock.Now() + shyTime
