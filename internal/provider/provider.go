@@ -86,6 +86,8 @@ type QP interface {
 	PostBatch(list []SendWR) error
 	// CheckBatch only returns what PostBatch would. An OpBind holds a place for a PostBind.
 	CheckBatch(list []SendWR) error
+	// Progress does the work that is waiting on its link, for a caller that posts much and polls little.
+	Progress()
 	PostBind(mw MW, mr MR, bind Bind) (rkey uint32, err error)
 	Modify(attr QPAttr, mask AttrMask) error
 	Attr() QPAttr

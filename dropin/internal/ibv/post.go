@@ -23,6 +23,13 @@ const (
 	bufferChunk = 2 * region.MaxParts
 )
 
+// A program that fills a deep queue makes no poll for milliseconds, and the device's thread would
+// step in, on the same CPU. So posting makes progress too, after so many bytes or their worth in requests.
+const (
+	progressEffort = 64 << 10
+	requestEffort  = 256
+)
+
 // The members of the union wr of a struct ibv_send_wr.
 type (
 	rdmaFields struct {
@@ -133,6 +140,9 @@ func (qp *queuePair) translateSend(wr *verbs.SendWR, c *C.struct_ibv_send_wr) er
 		}
 		wr.AH, wr.RemoteQPN, wr.QKey = ah.AH, fields.qpn, fields.qkey
 	}
+	if len(wr.SGL) > 0 {
+		qp.effort.Store(qp.effort.Load() + requestEffort + min(uint32(c.sg_list.length), progressEffort))
+	}
 	if wr.Flags&verbs.Inline != 0 {
 		return translateInline(wr.SGL, c.sg_list)
 	}
@@ -156,6 +166,10 @@ func weft_ibv_post_send(c *C.struct_ibv_qp, first *C.struct_ibv_send_wr, bad **C
 		first, err = qp.postSends(first)
 	}
 	if err == nil {
+		if qp.effort.Load() >= progressEffort {
+			qp.effort.Store(0)
+			qp.impl.Progress()
+		}
 		return 0
 	}
 	if bad != nil {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/weft-rdma/weft/dropin/internal/bridge"
 	"github.com/weft-rdma/weft/internal/provider"
+	"github.com/weft-rdma/weft/internal/spin"
 	"github.com/weft-rdma/weft/verbs"
 )
 
@@ -20,6 +21,7 @@ type queuePair struct {
 	owned
 	alwaysSignalled C.uint // IBV_SEND_SIGNALED or 0
 	datagrams       bool
+	effort          spin.Tally // of posting, since the last progress
 
 	*verbs.QP
 	subject

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/hosted"
 	"github.com/weft-rdma/weft/internal/noescape"
 	"github.com/weft-rdma/weft/internal/provider"
 	"github.com/weft-rdma/weft/internal/spin"
@@ -21,7 +22,7 @@ const (
 	vigil        = 4 * spin.Budget
 	missesToKeep = 64
 
-	// If callers left one-sided requests waiting, their program watches memory
+	// If callers left work waiting, their program computes or watches memory
 	// between polls, and gets no claim for this long.
 	shyTime = 250 * time.Millisecond
 
@@ -44,7 +45,8 @@ type Input interface {
 	Watch() bool
 
 	// Unwatch spares the peer and the kernel that trouble, since callers are polling.
-	Unwatch()
+	// It reports false if the input is not ready for that.
+	Unwatch() bool
 }
 
 // A Round is one pass over a source. It may lie on a stack, so nothing may keep it.
@@ -97,7 +99,9 @@ type Source struct {
 	input  Input
 	costly bool
 	closed atomic.Bool
-	rounds spin.Tally // that found work
+	polled atomic.Bool // claimed, for those who lack the lock
+	behind atomic.Bool // work has been left to the callers since their last drain
+	rounds spin.Tally  // that found work
 
 	mu        spin.Mutex
 	claimed   bool
@@ -131,6 +135,19 @@ func (s *Source) Activity() uint32 { return s.rounds.Load() }
 // Closed reports whether Close was called.
 func (s *Source) Closed() bool { return s.closed.Load() }
 
+// LeaveToCallers reports whether work that the next drain will find needs no [Engine.Later].
+// That is for a C program, where the engine's thread would take the CPU from a caller that
+// is about to do the same. If the caller does not come, the end of its claim does it.
+func (s *Source) LeaveToCallers() bool {
+	if !hosted.Active() {
+		return false
+	}
+	if !s.behind.Load() {
+		s.behind.Store(true)
+	}
+	return s.polled.Load()
+}
+
 // Close waits for a drain that is under way, and prevents any other. The caller
 // may hold no lock, so an Input that finds its own end calls it on a new goroutine.
 func (s *Source) Close() {
@@ -149,7 +166,7 @@ func (s *Source) Poll(r *Round) (found bool) {
 	if !s.closed.Load() {
 		if found = s.drain(r); found {
 			if s.finds++; !s.busy {
-				s.considerClaim()
+				s.considerClaim(1)
 			}
 			mayReview = s.finds%findsPerClock == 0
 		} else if s.misses++; s.misses%missesToKeep == 0 {
@@ -164,11 +181,31 @@ func (s *Source) Poll(r *Round) (found bool) {
 	return found
 }
 
+// Visit is Poll for a caller that is busy posting, which takes as long as many polls and counts as many.
+func (s *Source) Visit() {
+	if !s.mu.TryLock() {
+		return
+	}
+	if !s.closed.Load() {
+		var r Round
+		s.drain(&r)
+		if s.finds += findsToClaim / 2; !s.busy {
+			s.considerClaim(findsToClaim / 2)
+		}
+	}
+	claimed := s.claimed
+	if s.mu.Unlock(); claimed {
+		s.engine.reviewer.reviewIfDue()
+	}
+}
+
 func (s *Source) drain(r *Round) (found bool) {
 	if s.owedCount > 0 && (!s.buffered || s.owedFor >= ackEvery) {
 		s.acknowledge()
 	}
-	r.source = s
+	if r.source = s; s.behind.Load() {
+		s.behind.Store(false)
+	}
 	if found, s.buffered = s.input.Drain(noescape.Pointer(r)); found {
 		s.rounds.Add()
 		s.owedFor += r.N
@@ -184,10 +221,11 @@ func (s *Source) acknowledge() {
 	s.owedCount, s.owedFor = 0, 0
 }
 
-func (s *Source) considerClaim() {
+// considerClaim follows so many new finds.
+func (s *Source) considerClaim(finds int) {
 	now := clock.Now()
 	if now-s.findsFrom > reviewEvery {
-		s.finds, s.findsFrom = 1, now
+		s.finds, s.findsFrom = finds, now
 	}
 	if s.finds >= findsToClaim && now >= s.shyUntil {
 		s.claim(true)
@@ -208,11 +246,12 @@ func (s *Source) considerVigil() {
 }
 
 func (s *Source) claim(busy bool) {
-	if s.busy = busy; !s.claimed {
+	if !s.claimed && s.input.Unwatch() {
 		s.claimed = true
-		s.input.Unwatch()
+		s.polled.Store(true)
 		s.engine.reviewer.add(s)
 	}
+	s.busy = busy && s.claimed
 }
 
 // Serve drains for the engine. It is the handler to give to a poller.
@@ -262,17 +301,19 @@ func (s *Source) Release() {
 	}
 }
 
-// release reports whether one-sided requests were waiting.
-func (s *Source) release() (oneSided bool) {
+// release reports whether one-sided requests or unsent packets were waiting.
+func (s *Source) release() (neglected bool) {
 	s.claimed, s.busy, s.finds = false, false, 0
+	s.polled.Store(false)
 	if s.closed.Load() {
 		return false
 	}
 	var r Round
+	behind := s.behind.Load()
 	s.acknowledge()
 	s.drain(&r)
 	s.rest()
-	return r.OneSided
+	return r.OneSided || behind
 }
 
 // review ends a claim that callers no longer use.

@@ -190,7 +190,7 @@ func (d *device) stop() {
 func (d *device) Flush() {
 	for i := range d.qps {
 		if q := d.qps[i].Load(); q != nil {
-			q.Acknowledge()
+			q.flush()
 		}
 	}
 	d.engine.Flush()

@@ -105,6 +105,26 @@ func (q *qp) Acknowledge() {
 	q.mu.Unlock()
 }
 
+// flush sends what the queue pair and its link are holding back for a caller.
+func (q *qp) flush() {
+	q.Acknowledge()
+	if input := q.currentInput(); input != nil {
+		input.Release()
+	}
+}
+
+func (q *qp) Progress() {
+	if input := q.currentInput(); input != nil {
+		input.Visit()
+	}
+}
+
+func (q *qp) currentInput() *link.Source {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.input
+}
+
 // Receive implements [link.Owner].
 func (q *qp) Receive(r *link.Round, from link.Link, p *link.Packet, payload []byte) {
 	if q.doom != nil {

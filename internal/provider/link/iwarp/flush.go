@@ -59,7 +59,7 @@ func (l *Link) settle() {
 	if due != l.due.Load() {
 		l.due.Store(due)
 	}
-	if due && !o.stalled && !o.scheduled {
+	if due && !o.stalled && !o.scheduled && !l.source.LeaveToCallers() {
 		o.scheduled = true
 		l.engine.Later((*flusher)(l))
 	}

@@ -156,9 +156,10 @@ func (rc *receiver) Watch() bool {
 	return true
 }
 
-func (rc *receiver) Unwatch() {
+func (rc *receiver) Unwatch() bool {
 	if rc.in.watched {
 		rc.in.watched = false
 		rc.engine.Readable.Ignore(rc.tcp.FD())
 	}
+	return true
 }

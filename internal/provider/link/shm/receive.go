@@ -174,7 +174,11 @@ func (c *Channel) roomHasCome() bool {
 }
 
 // Unwatch implements [link.Input].
-func (c *Channel) Unwatch() {
+func (c *Channel) Unwatch() bool {
+	if !c.is(up) {
+		return false
+	}
 	c.in.Awake()
 	c.in.SetFlags(flagAttended)
+	return true
 }

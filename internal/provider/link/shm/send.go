@@ -111,7 +111,7 @@ func (c *Channel) discard(size int) []byte {
 // wantRoom has the reader say when it makes room. It needs tx.
 func (c *Channel) wantRoom() {
 	c.blocked.Store(true)
-	if c.live && c.askForRoom() {
+	if c.live && c.askForRoom() && !c.source.LeaveToCallers() {
 		c.hub.engine.Later(c.source)
 	}
 }

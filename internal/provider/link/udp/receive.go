@@ -169,7 +169,8 @@ func (r *receiver) Watch() bool {
 	return r.watched && r.next == r.count
 }
 
-func (r *receiver) Unwatch() {
+func (r *receiver) Unwatch() bool {
 	r.watched = false
 	r.port.engine.Readable.Ignore(r.fd)
+	return true
 }
