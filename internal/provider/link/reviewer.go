@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/weft-rdma/weft/internal/clock"
+	"github.com/weft-rdma/weft/internal/hosted"
 	"github.com/weft-rdma/weft/internal/poller"
 )
 
@@ -42,6 +43,7 @@ func (v *reviewer) start(readable *poller.Poller) (err error) {
 	if v.timer, err = unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_NONBLOCK|unix.TFD_CLOEXEC); err != nil {
 		return os.NewSyscallError("timerfd_create", err)
 	}
+	hosted.Mark(v.timer)
 	if err = readable.Watch(v.timer, v.reviewIfDue); err != nil {
 		v.stop(readable)
 	}

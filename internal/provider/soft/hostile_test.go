@@ -48,7 +48,7 @@ type inputFunc func(*link.Round)
 
 func (f inputFunc) Drain(r *link.Round) (bool, bool) { f(r); return false, false }
 func (inputFunc) Watch() bool                        { return true }
-func (inputFunc) Unwatch() bool { return true }
+func (inputFunc) Unwatch() bool                      { return true }
 
 func must[T any](value T, err error) T {
 	if err != nil {
