@@ -22,6 +22,9 @@ const (
 	vigil        = 4 * spin.Budget
 	missesToKeep = 64
 
+	// A drain also writes what has gathered, so most visits only keep the claim.
+	visitsPerDrain = 16
+
 	// If callers left work waiting, their program computes or watches memory
 	// between polls, and gets no claim for this long.
 	shyTime = 250 * time.Millisecond
@@ -109,6 +112,7 @@ type Source struct {
 	finds     int
 	findsFrom time.Duration
 	busy      bool // the claim rests on finds
+	visits    int
 	misses    int
 	missedAt  time.Duration // when they were last a multiple of missesToKeep
 	vigilFrom time.Duration
@@ -187,8 +191,10 @@ func (s *Source) Visit() {
 		return
 	}
 	if !s.closed.Load() {
-		var r Round
-		s.drain(&r)
+		if s.visits++; s.visits%visitsPerDrain == 0 {
+			var r Round
+			s.drain(&r)
+		}
 		if s.finds += findsToClaim / 2; !s.busy {
 			s.considerClaim(findsToClaim / 2)
 		}
