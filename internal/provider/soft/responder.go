@@ -26,6 +26,8 @@ type responder struct {
 	ackOwed bool // the requester waits for one
 	ackDue  bool // and it cannot be put off any longer
 
+	earlyAcks earlyAcks
+
 	// These go out in this order.
 	replies     fifo.Queue[reply]
 	replyOffset uint32
@@ -82,9 +84,10 @@ func (q *qp) Enter() { q.mu.Lock() }
 
 // Leave implements [link.Owner].
 func (q *qp) Leave(r *link.Round) {
-	// A program with two CQs tends to wait for its Send and then for the answer, and is
-	// quicker if those come apart. In a ring an acknowledgement of its own costs little.
-	if q.ackOwed && !q.ackDue && (q.channel != nil && q.sendCQ != q.recvCQ || !r.Defer(q)) {
+	if q.ackOwed && q.sendCQ != q.recvCQ {
+		q.ackEarly()
+	}
+	if q.ackOwed && !q.ackDue && !r.Defer(q) {
 		q.ackDue = true
 	}
 	if q.sq.next != q.sq.tail || q.ackDue || q.hasReplies() || q.doom != nil {
