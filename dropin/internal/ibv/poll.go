@@ -30,10 +30,24 @@ func weft_ibv_poll_cq(c *C.struct_ibv_cq, room C.int, out *C.struct_ibv_wc, coun
 	if cq == nil {
 		return unknown("ibv_poll_cq")
 	}
+	if room != 1 {
+		return cq.pollMany(int(room), out, count)
+	}
+	var one [1]verbs.WC // clearing a whole chunk would take a tenth of the call
+	n, err := cq.impl.Poll(noescape.Slice(one[:]))
+	if *count = C.int(n); n == 1 {
+		translateCompletion(out, &one[0])
+	} else if err != nil {
+		return cq.refuse(err)
+	}
+	return 0
+}
+
+func (cq *completionQueue) pollMany(room int, out *C.struct_ibv_wc, count *C.int) C.int {
 	var chunk [pollChunk]verbs.WC
 	done := 0
-	for done < int(room) {
-		n, err := cq.impl.Poll(noescape.Slice(chunk[:min(int(room)-done, pollChunk)]))
+	for done < room {
+		n, err := cq.impl.Poll(noescape.Slice(chunk[:min(room-done, pollChunk)]))
 		if err != nil && done == 0 {
 			return cq.refuse(err)
 		}
