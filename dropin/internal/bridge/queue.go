@@ -34,6 +34,8 @@ type node[T any] struct {
 // any other's. They are all in one queue, which guards it. The zero value is empty.
 type Backlog[T any] struct{ nodes fifo.Queue[*node[T]] }
 
+var oneToken = binary.NativeEndian.AppendUint64(nil, 1)
+
 // NewQueue returns an empty queue, whose descriptor blocks until the program says otherwise.
 func NewQueue[T any]() (*Queue[T], error) {
 	fd, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_SEMAPHORE)
@@ -71,9 +73,7 @@ func (q *Queue[T]) Push(backlog *Backlog[T], event T) {
 	n.prev.next, n.next.prev = n, n
 	q.length++
 	backlog.nodes.Push(n)
-	var token [8]byte
-	binary.NativeEndian.PutUint64(token[:], 1)
-	_, _ = unix.Write(q.fd, token[:]) // fails only if the program has closed it
+	_, _ = unix.Write(q.fd, oneToken) // fails only if the program has closed it
 }
 
 // remove takes out a node that has left its backlog.
