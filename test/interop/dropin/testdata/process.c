@@ -12,7 +12,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
-#include <sys/time.h>
+#include <time.h>
 
 static int count_entries(const char *path)
 {
@@ -196,8 +196,15 @@ static void timer_with_large_handler(void)
 	pthread_t thread;
 
 	CHECK(pthread_create(&thread, NULL, churn, NULL) == 0);
-	CHECK(signal(SIGALRM, use_much_stack) != SIG_ERR);
-	CHECK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 100}, {0, 100}}, NULL) == 0);
+	// SIGALRM is held until a call returns, and the other one interrupts it.
+	const int numbers[] = {SIGALRM, SIGRTMIN};
+	for (int i = 0; i < 2; i++) {
+		timer_t timer;
+
+		CHECK(signal(numbers[i], use_much_stack) != SIG_ERR);
+		CHECK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = numbers[i]}, &timer) == 0);
+		CHECK(timer_settime(timer, 0, &(struct itimerspec){{0, 200000}, {0, 200000}}, NULL) == 0);
+	}
 	do
 		echo(e, 200);
 	while (alarms < 5000);
