@@ -39,7 +39,7 @@ func (s *Source) LeaveToCallers() bool {
 	if !s.behind.Load() {
 		s.behind.Store(true)
 	}
-	return s.polled.Load()
+	return s.claimed.Load()
 }
 
 // Visit is Poll for a caller that is busy posting, which takes as long as many polls and counts as many.
@@ -56,8 +56,7 @@ func (s *Source) Visit() {
 			s.considerClaim(findsToClaim / 2)
 		}
 	}
-	claimed := s.claimed
-	if s.mu.Unlock(); claimed {
+	if s.mu.Unlock(); s.claimed.Load() {
 		s.engine.reviewer.reviewIfDue()
 	}
 }
@@ -74,7 +73,7 @@ func (s *Source) considerClaim(finds int) {
 }
 
 func (s *Source) considerVigil() {
-	if s.claimed {
+	if s.claimed.Load() {
 		return
 	}
 	now := clock.Now()
@@ -87,12 +86,11 @@ func (s *Source) considerVigil() {
 }
 
 func (s *Source) claim(busy bool) {
-	if !s.claimed && s.input.Unwatch() {
-		s.claimed = true
-		s.polled.Store(true)
+	if !s.claimed.Load() && s.input.Unwatch() {
+		s.claimed.Store(true)
 		s.engine.reviewer.add(s)
 	}
-	s.busy = busy && s.claimed
+	s.busy = busy && s.claimed.Load()
 }
 
 func (s *Source) needsAttendant(r *Round) bool {
@@ -110,15 +108,15 @@ func (s *Source) needsAttendant(r *Round) bool {
 func (s *Source) Release() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.vigilFrom = 0; s.claimed {
+	if s.vigilFrom = 0; s.claimed.Load() {
 		s.release()
 	}
 }
 
 // release reports whether one-sided requests or unsent packets were waiting.
 func (s *Source) release() (neglected bool) {
-	s.claimed, s.busy, s.finds = false, false, 0
-	s.polled.Store(false)
+	s.busy, s.finds = false, 0
+	s.claimed.Store(false)
 	if s.closed.Load() {
 		return false
 	}
@@ -137,7 +135,7 @@ func (s *Source) review() {
 	}
 	defer s.mu.Unlock()
 	switch {
-	case !s.claimed:
+	case !s.claimed.Load():
 	case s.finds >= findsToKeep || s.misses >= missesToKeep:
 		s.busy, s.finds, s.misses = s.finds >= findsToKeep, 0, 0
 		return

@@ -53,7 +53,7 @@ type Round struct {
 func (r *Round) Full() bool { return r.N == len(r.Out) && r.N > 0 && r.Claimed() }
 
 // Claimed reports whether callers are polling the source, so that a drain may leave packets for the next.
-func (r *Round) Claimed() bool { return r.source.claimed }
+func (r *Round) Claimed() bool { return r.source.claimed.Load() }
 
 // Source returns the source that is being drained.
 func (r *Round) Source() *Source { return r.source }
@@ -77,16 +77,15 @@ func (r *Round) Defer(owner Owner) bool {
 // kernel says so, and so does any caller that polls. While callers keep finding
 // work, or keep looking, they have it claimed, and the kernel is left out.
 type Source struct {
-	engine *Engine
-	input  Input
-	costly bool
-	closed atomic.Bool
-	polled atomic.Bool // claimed, for those who lack the lock
-	behind atomic.Bool // work has been left to the callers since their last drain
-	rounds spin.Tally  // that found work
+	engine  *Engine
+	input   Input
+	costly  bool
+	closed  atomic.Bool
+	claimed atomic.Bool // changed under mu
+	behind  atomic.Bool // work has been left to the callers since their last drain
+	rounds  spin.Tally  // that found work
 
 	mu        spin.Mutex
-	claimed   bool
 	buffered  bool
 	finds     int
 	findsFrom time.Duration
@@ -144,7 +143,7 @@ func (s *Source) Poll(r *Round) (found bool) {
 			mayReview = true
 		}
 	}
-	mayReview = mayReview && s.claimed
+	mayReview = mayReview && s.claimed.Load()
 	if s.mu.Unlock(); mayReview {
 		s.engine.reviewer.reviewIfDue()
 	}
@@ -181,7 +180,7 @@ func (s *Source) Serve() {
 		return
 	}
 	var r Round
-	if s.drain(&r); !s.claimed && s.needsAttendant(&r) && !spin.Contended() && s.engine.attendant.take(s, r.Invited) {
+	if s.drain(&r); !s.claimed.Load() && s.needsAttendant(&r) && !spin.Contended() && s.engine.attendant.take(s, r.Invited) {
 		s.finds = findsToKeep
 		s.claim(true)
 	}
@@ -190,7 +189,7 @@ func (s *Source) Serve() {
 
 // rest ends a round of the engine's.
 func (s *Source) rest() {
-	if s.claimed {
+	if s.claimed.Load() {
 		s.acknowledge()
 	} else if !s.input.Watch() {
 		s.engine.Later(s)

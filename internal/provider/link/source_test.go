@@ -73,7 +73,7 @@ func TestSourceThatIsNotReadyIsNotClaimed(t *testing.T) {
 			in := new(idleInput)
 			s := startSource(t, in)
 			repeatUntil(t, "a claim was tried", func() { call(s) }, in.refused.Load)
-			if s.polled.Load() {
+			if s.claimed.Load() {
 				t.Error("the source counts as claimed")
 			}
 		})
