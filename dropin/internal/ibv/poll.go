@@ -33,7 +33,7 @@ func weft_ibv_poll_cq(c *C.struct_ibv_cq, room C.int, out *C.struct_ibv_wc, coun
 	if room != 1 {
 		return cq.pollMany(int(room), out, count)
 	}
-	var one [1]verbs.WC // clearing a whole chunk would take a tenth of the call
+	var one [1]verbs.WC // which spares clearing a whole chunk
 	n, err := cq.impl.Poll(noescape.Slice(one[:]))
 	if *count = C.int(n); n == 1 {
 		translateCompletion(out, &one[0])
