@@ -22,9 +22,9 @@ var perftestCases = []struct {
 		"-c UC", "-c UD", "-R", "-R -c UD", "-e", "-e -c UC", "-e -c UD", "-a -n 20", "-D 2", "--use-srq",
 	}},
 	{"ib_write_bw", "writes", []string{"-c UC", "-R", "-b", "-b -c UC", "-a -n 20", "-D 2", "-q 4", "-l 8"}},
-	{"ib_write_lat", "writes", []string{"-c UC", "-R", "-D 2"}},
+	{"ib_write_lat", "writes", []string{"-c UC", "-R", "-D 2", "-a -n 20"}},
 	{"ib_read_bw", "reads", []string{"-R", "-e", "-b", "-a -n 20", "-D 2", "-q 4", "-l 8"}},
-	{"ib_read_lat", "reads", []string{"-R", "-e"}},
+	{"ib_read_lat", "reads", []string{"-R", "-e", "-a -n 20"}},
 	{"ib_atomic_bw", "atomics", []string{"-A CMP_AND_SWAP", "-R", "-e", "-b", "-D 2", "-q 4", "-l 8"}},
 	{"ib_atomic_lat", "atomics", []string{"-A CMP_AND_SWAP", "-R", "-e"}},
 }
